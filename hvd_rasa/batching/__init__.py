@@ -1,0 +1,1 @@
+"""The plan: which examples each rank takes at each step. NumPy only; it never communicates."""

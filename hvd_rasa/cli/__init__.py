@@ -1,0 +1,1 @@
+"""The `hvd-rasa` command."""

@@ -1,0 +1,146 @@
+"""`hvd-rasa build-horovod`: compiles Horovod for this environment's TensorFlow and MPI."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sys
+import tarfile
+import tempfile
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from hvd_rasa.console import say
+from hvd_rasa.errors import HvdRasaError
+
+HOROVOD = "horovod-0.28.1"
+SOURCE_SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
+# Kept apart from the environment. Horovod needs pkg_resources, and predates CMake 4.
+BUILD_TOOLS = ["setuptools==70.3.0", "wheel==0.45.1", "cmake==3.31.6"]
+DEBIAN_PACKAGES = {
+    "g++": "g++",
+    "make": "make",
+    "mpirun": "openmpi-bin",
+    "mpicxx": "libopenmpi-dev",
+}
+
+
+def add_to(commands: Any) -> None:
+    parser = commands.add_parser(
+        "build-horovod", help="compile and install Horovod for the installed TensorFlow"
+    )
+    parser.set_defaults(run=lambda _: install_horovod())
+
+
+def install_horovod() -> None:
+    missing = [package for tool, package in DEBIAN_PACKAGES.items() if not shutil.which(tool)]
+    if missing:
+        raise HvdRasaError(
+            "Horovod needs a C++ compiler and MPI. On Debian or Ubuntu, run: "
+            f"sudo apt-get install {' '.join(missing)}"
+        )
+    flags = _build_flags()
+    folder = _wheel_folder(flags)
+    if not any(folder.glob("*.whl")):
+        _build_wheel(folder, flags)
+    wheel = str(next(folder.glob("*.whl")))
+    _pip(["install", "--quiet", "--force-reinstall", "--no-deps", wheel])
+    _pip(["install", "--quiet", wheel])  # Adds what Horovod needs, and upgrades nothing.
+    say(f"installed {wheel}")
+
+
+def _build_flags() -> dict[str, str]:
+    """Horovod's build variables. The user's own, such as HOROVOD_GPU_OPERATIONS, win."""
+    return {
+        "HOROVOD_WITH_TENSORFLOW": "1",
+        "HOROVOD_WITH_MPI": "1",
+        "HOROVOD_WITHOUT_PYTORCH": "1",
+        "HOROVOD_WITHOUT_MXNET": "1",
+        "HOROVOD_WITHOUT_GLOO": "1",
+        **{
+            name: value
+            for name, value in os.environ.items()
+            if re.match("HOROVOD_(GPU|NCCL|CUDA|BUILD)", name)
+        },
+    }
+
+
+def _tensorflow_version() -> str:
+    for name in ("tensorflow", "tensorflow-cpu", "tensorflow-cpu-aws"):
+        try:
+            return metadata.version(name)
+        except metadata.PackageNotFoundError:
+            continue
+    raise HvdRasaError("Install TensorFlow first: Horovod is compiled against it.")
+
+
+def _wheel_folder(flags: dict[str, str]) -> Path:
+    """Where the wheel for exactly this Python, TensorFlow, MPI and these flags is kept."""
+    mpi = subprocess.run(["mpirun", "--version"], capture_output=True, text=True).stdout
+    build = repr((mpi, platform.machine(), platform.libc_ver(), sorted(flags.items())))
+    user_cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    cache = Path(os.environ.get("HVD_RASA_CACHE") or Path(user_cache) / "hvd-rasa")
+    python = "{}.{}".format(*sys.version_info)
+    digest = hashlib.sha256(build.encode()).hexdigest()[:8]
+    return cache / "wheels" / f"{HOROVOD}-py{python}-tf{_tensorflow_version()}-{digest}"
+
+
+def _build_wheel(folder: Path, flags: dict[str, str]) -> None:
+    say(f"compiling {HOROVOD}, which takes a few minutes")
+    with tempfile.TemporaryDirectory(prefix="horovod-") as scratch:
+        tools = Path(scratch) / "tools"
+        _pip(["install", "--quiet", "--no-deps", "--target", str(tools), *BUILD_TOOLS])
+        environment = {
+            "MAKEFLAGS": f"-j{os.cpu_count()}",
+            **os.environ,
+            **flags,
+            "PYTHONPATH": str(tools),
+            "HOROVOD_CMAKE": str(tools / "cmake" / "data" / "bin" / "cmake"),
+        }
+        source = _fetch_source(Path(scratch), environment)
+        command = ["wheel", "--verbose", "--no-deps", "--no-build-isolation", "-w", scratch]
+        _pip([*command, str(source)], environment)
+        wheel = next(Path(scratch).glob("*.whl"))
+        folder.mkdir(parents=True, exist_ok=True)
+        partial = folder / f"partial-{os.getpid()}"
+        shutil.copyfile(wheel, partial)
+        partial.replace(folder / wheel.name)
+
+
+def _fetch_source(scratch: Path, environment: dict[str, str]) -> Path:
+    download = ["download", "--quiet", "--no-deps", "--no-build-isolation", "-d", str(scratch)]
+    _pip([*download, "--no-binary", "horovod", HOROVOD.replace("-", "==")], environment)
+    archive = scratch / f"{HOROVOD}.tar.gz"
+    if hashlib.sha256(archive.read_bytes()).hexdigest() != SOURCE_SHA256:
+        raise HvdRasaError(f"{archive.name} from the package index has the wrong checksum.")
+    with tarfile.open(archive) as tar:
+        tar.extractall(scratch)
+    # Its XLA ops do not compile against newer TensorFlow, and our collectives stay outside XLA.
+    cmake = scratch / HOROVOD / "horovod" / "tensorflow" / "CMakeLists.txt"
+    lines = cmake.read_text().splitlines(keepends=True)
+    cmake.write_text("".join(line for line in lines if "xla_mpi_ops.cc" not in line))
+    return scratch / HOROVOD
+
+
+def _pip(arguments: list[str], environment: dict[str, str] | None = None) -> None:
+    """Runs pip, showing only the compiler's progress unless it fails."""
+    with subprocess.Popen(
+        [sys.executable, "-m", "pip", *arguments],
+        env=environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+    ) as pip:
+        output = []
+        for line in pip.stdout or ():
+            output.append(line)
+            if progress := re.match(r"\s*(\[ *\d+%\]) Building .*/(\S+)\.o$", line):
+                print(*progress.groups(), file=sys.stderr, flush=True)
+    if pip.returncode:
+        raise HvdRasaError(f"`pip {arguments[0]}` failed:\n{''.join(output[-40:])}")

@@ -1,0 +1,23 @@
+"""Parses the command line and runs one subcommand."""
+
+from __future__ import annotations
+
+import argparse
+
+from hvd_rasa.cli import build_horovod
+from hvd_rasa.console import say
+from hvd_rasa.errors import HvdRasaError
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="hvd-rasa")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for command in (build_horovod,):
+        command.add_to(commands)
+    arguments = parser.parse_args()
+    try:
+        arguments.run(arguments)
+    except HvdRasaError as error:
+        say(f"error: {error}")
+        return 1
+    return 0

@@ -1,0 +1,1 @@
+"""Ranks, their devices, how they talk, and how they fail together."""

@@ -1,0 +1,113 @@
+"""This rank's part of its host: cores, memory and a GPU."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import socket
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Iterator, Sequence
+
+import psutil
+
+from hvd_rasa.cluster.group import Group
+from hvd_rasa.console import counted
+
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TF_NUM_INTRAOP_THREADS")
+
+
+@dataclass(frozen=True)
+class Device:
+    host: str
+    threads: int
+    memory: int  # Bytes that this rank can count on: its part of the GPU's, or else of the host's.
+    gpu: str | None = None
+
+
+def claim_device(host: Group, threads: int | None) -> Device:
+    """Divides the host among its ranks. Must run before TensorFlow first uses a device."""
+    allowed = os.sched_getaffinity(0)
+    if threads is None:
+        threads = share_of_cores(allowed, host.allgather(allowed), container_cores())
+    for name in _THREAD_VARIABLES:
+        os.environ[name] = str(threads)
+    memory = min(host.allgather(available_memory())) // host.size
+    gpus = _visible_gpus()
+    if not gpus:
+        os.environ.setdefault("TF_NUM_INTEROP_THREADS", str(min(threads, 2)))
+        return Device(socket.gethostname(), threads, memory)
+
+    gpu = list(gpus)[host.rank % len(gpus)]
+    os.environ["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
+    os.environ["CUDA_VISIBLE_DEVICES"] = gpu
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+    memory = (gpus[gpu] or memory) // math.ceil(host.size / len(gpus))
+    return Device(socket.gethostname(), threads, memory, gpu)
+
+
+def share_of_cores(mine: set[int], everyones: Sequence[set[int]], quota: float) -> int:
+    """A core that several ranks may run on counts as a fraction for each of them."""
+    share = sum(1 / sum(core in cores for cores in everyones) for core in mine)
+    return max(1, int(min(share, quota / len(everyones)) + 1e-6))
+
+
+def container_cores(root: Path = Path("/")) -> float:
+    limits = [math.inf]
+    for folder in _control_groups(root, "cpu"):
+        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with contextlib.suppress(OSError, ValueError):
+                quota, period = " ".join((folder / name).read_text() for name in names).split()
+                limits.append(int(quota) / int(period))
+    return min(limit for limit in limits if limit > 0)
+
+
+def available_memory(root: Path = Path("/")) -> int:
+    """What is free on the host, or the container's limit if that is less."""
+    limits = [psutil.virtual_memory().available]
+    for folder in _control_groups(root, "memory"):
+        for name in ("memory.max", "memory.limit_in_bytes"):
+            with contextlib.suppress(OSError, ValueError):
+                limits.append(int((folder / name).read_text()))
+    return min(limits)
+
+
+def _control_groups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's cgroup folders (version 1 or 2) and their parents, whose limits also bind."""
+    with contextlib.suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers or controller in controllers.split(","):
+                group = Path(path.lstrip("/"))
+                for level in (group, *group.parents):
+                    yield root / "sys/fs/cgroup" / (controller if controllers else "") / level
+
+
+def _visible_gpus() -> dict[str, int]:
+    """Free bytes (0 if unknown) by CUDA's name for each GPU. Asking TensorFlow would claim all."""
+    query = ["nvidia-smi", "--query-gpu=index,uuid,memory.free", "--format=csv,noheader,nounits"]
+    try:
+        listing = subprocess.run(query, capture_output=True, text=True, check=True, timeout=60)
+    except (OSError, subprocess.SubprocessError):
+        return {}
+    return parse_gpus(listing.stdout, os.environ.get("CUDA_VISIBLE_DEVICES"))
+
+
+def parse_gpus(listing: str, visible: str | None) -> dict[str, int]:
+    rows = [[cell.strip() for cell in line.split(",")] for line in listing.splitlines() if line]
+    free = {name: int(row[2]) << 20 for row in rows if row[2].isdigit() for name in row[:2]}
+    names = [row[0] for row in rows] if visible is None else visible.replace(" ", "").split(",")
+    return {name: free.get(name, 0) for name in names if name and not name.startswith("-")}
+
+
+def summarise(devices: Sequence[Device]) -> str:
+    hosts: dict[str, list[str]] = {}
+    for rank, device in enumerate(devices):
+        kind = "CPU" if device.gpu is None else f"GPU {device.gpu}"
+        hosts.setdefault(device.host, []).append(
+            f"rank {rank} ({kind}, {counted(device.threads, 'thread')})"
+        )
+    lines = [f"  {host}: {', '.join(ranks)}" for host, ranks in hosts.items()]
+    return "\n".join([f"{counted(len(devices), 'rank')} on {counted(len(hosts), 'host')}", *lines])

@@ -1,0 +1,73 @@
+"""Any rank's failure ends every rank, with one error shown.
+
+A failing rank tells rank 0. Rank 0 shows the first error that it hears of, and tells all to exit.
+A thread on each rank listens, since the main thread may be deep in a computation or a collective.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import threading
+import time
+import traceback
+from typing import Any, Callable, NoReturn
+
+from hvd_rasa.console import say
+from hvd_rasa.errors import HvdRasaError
+
+_POLL_SECONDS = 0.1
+_PATIENCE_SECONDS = 10
+
+
+def describe(error: BaseException) -> str:
+    if isinstance(error, HvdRasaError):
+        return str(error)
+    lines = traceback.format_exception(type(error), error, error.__traceback__)
+    return "\n" + "".join(lines).rstrip()
+
+
+class FailureWatch:
+    def __init__(self, comm: Any = None) -> None:
+        """`comm` is a communicator of all ranks that nothing else uses, or None for one rank."""
+        self.before_exit: list[Callable[[], object]] = []
+        self._comm = comm
+        self._exiting = threading.Lock()
+        self._stopped = threading.Event()
+        self._listener = threading.Thread(target=self._listen, daemon=True)
+        if comm:
+            self._listener.start()
+
+    def fail(self, message: str | None, status: int = 1) -> NoReturn:
+        """Ends the job. `message` is None if the cause has been shown already."""
+        if self._comm and self._comm.rank != 0:
+            message = message and f"on rank {self._comm.rank}: {message}"
+            self._comm.send((message, status), dest=0)
+            time.sleep(_PATIENCE_SECONDS)  # Rank 0 answers long before this, unless it is stuck.
+        self._exit(message, status)
+
+    def stop(self) -> None:
+        """Call before MPI is finalised."""
+        self._stopped.set()
+        if self._listener.is_alive():
+            self._listener.join()
+
+    def _listen(self) -> None:
+        while not self._stopped.wait(_POLL_SECONDS):
+            if notice := self._comm.improbe():
+                self._exit(*notice.recv())
+
+    def _exit(self, message: str | None, status: int) -> NoReturn:
+        self._exiting.acquire()  # Never released: a second failure waits here for the end.
+        if message:
+            say(f"error: {message}")
+        for step in (sys.stdout.flush, *self.before_exit):
+            with contextlib.suppress(Exception):
+                step()
+        if self._comm and self._comm.rank == 0:
+            for rank in range(1, self._comm.size):
+                self._comm.send((None, status), dest=rank)
+            # The launcher kills all ranks at the first exit, so let the others tidy up.
+            time.sleep(3 * _POLL_SECONDS)
+        os._exit(status)

@@ -1,0 +1,74 @@
+"""A group of ranks that exchange Python objects, and sleep while they wait for each other."""
+
+from __future__ import annotations
+
+import os
+import time
+from typing import Any, Sequence
+
+# MPI's own waits spin. Spinning is right within a step, and wrong through a long preparation.
+_SPIN_SECONDS = 0.005
+_LONGEST_SLEEP = 0.02
+
+
+def wait_for(requests: Sequence[Any]) -> None:
+    start = time.perf_counter()
+    while requests and not type(requests[0]).Testall(requests):
+        _pause(start)
+
+
+def _pause(waiting_since: float) -> None:
+    waited = time.perf_counter() - waiting_since
+    if waited < _SPIN_SECONDS:
+        os.sched_yield()
+    else:
+        time.sleep(min(waited / 50, _LONGEST_SLEEP))
+
+
+class Group:
+    """Wraps an mpi4py communicator. `Group()` is this rank alone, and needs no MPI."""
+
+    def __init__(self, comm: Any = None) -> None:
+        self.comm = comm
+        self.rank: int = comm.rank if comm else 0
+        self.size: int = comm.size if comm else 1
+        if comm:
+            from mpi4py.util import pkl5
+
+            # Carries objects of over 2 GiB, and arrays without a copy.
+            self._objects = pkl5.Intracomm(comm)
+
+    def barrier(self) -> None:
+        if self.size > 1:
+            wait_for([self.comm.Ibarrier()])
+
+    def broadcast(self, value: Any, root: int = 0) -> Any:
+        if self.size == 1:
+            return value
+        self.barrier()
+        received = self._objects.bcast(value, root)
+        return value if self.rank == root else received
+
+    def allgather(self, value: Any) -> list[Any]:
+        """Every rank's `value`, which must be small, in rank order."""
+        if self.size == 1:
+            return [value]
+        self.barrier()
+        return self.comm.allgather(value)
+
+    def send(self, value: Any, to: int) -> None:
+        """Blocks until `to` receives, spinning: call it when the receiver is known to be ready."""
+        self._objects.send(value, to)
+
+    def receive(self, source: int) -> Any:
+        start = time.perf_counter()
+        while not self.comm.Iprobe(source):
+            _pause(start)
+        return self._objects.recv(source=source)
+
+    def on_this_host(self) -> Group:
+        if self.size == 1:
+            return self
+        from mpi4py import MPI
+
+        return Group(self.comm.Split_type(MPI.COMM_TYPE_SHARED, key=self.rank))

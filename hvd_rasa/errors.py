@@ -1,0 +1,5 @@
+"""The error that users are meant to read."""
+
+
+class HvdRasaError(Exception):
+    """A fault that the user can mend. It is shown as its message, with no traceback."""

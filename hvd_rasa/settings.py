@@ -1,0 +1,87 @@
+"""Every setting, read from the environment and checked once. `docs/settings.md` explains them."""
+
+from __future__ import annotations
+
+import difflib
+import os
+import re
+from dataclasses import dataclass, field, fields
+from typing import Any, Callable, Mapping
+
+from hvd_rasa.errors import HvdRasaError
+
+PREFIX = "HVD_RASA_"
+# Read by the start-up hook and by the tools that build environments.
+_READ_ELSEWHERE = ("HVD_RASA", "HVD_RASA_CACHE")
+
+
+def _size(text: str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt])(?:i?b)?", text.lower())
+    if not match or float(match[1]) == 0:
+        raise ValueError("a size with its unit, such as 512M or 1.5G")
+    return int(float(match[1]) * 1024 ** ("kmgt".index(match[2]) + 1))
+
+
+def _whole_number(least: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not re.fullmatch("[0-9]{1,9}", text) or int(text) < least:
+            raise ValueError(f"a whole number, {least} or more")
+        return int(text)
+
+    return parse
+
+
+def _one_of(*choices: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text.lower() not in choices:
+            raise ValueError(f"one of {', '.join(choices)}")
+        return text.lower()
+
+    return parse
+
+
+def _setting(default: Any, parse: Callable[[str], Any], changes_model: bool = False) -> Any:
+    return field(default=default, metadata={"parse": parse, "changes_model": changes_model})
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The field `memory_budget` is the variable HVD_RASA_MEMORY_BUDGET, and so on."""
+
+    memory_budget: int | None = _setting(None, _size)
+    threads: int | None = _setting(None, _whole_number(1))
+    transport: str = _setting("auto", _one_of("auto", "horovod", "mpi"))
+    placement: str = _setting("auto", _one_of("auto", "split"))
+    report: str | None = _setting(None, os.path.abspath)
+    max_tokens: int | None = _setting(None, _whole_number(1), changes_model=True)
+    batch_size: str = _setting("global", _one_of("global", "per-rank"), changes_model=True)
+    warmup_epochs: int = _setting(1, _whole_number(0), changes_model=True)
+    compression: str = _setting("none", _one_of("none", "bfloat16"), changes_model=True)
+    precision: str = _setting("float32", _one_of("float32", "bfloat16"), changes_model=True)
+
+    def changing_the_model(self) -> dict[str, Any]:
+        """The settings that are off their defaults and give another model."""
+        return {
+            setting.name: getattr(self, setting.name)
+            for setting in fields(self)
+            if setting.metadata["changes_model"] and getattr(self, setting.name) != setting.default
+        }
+
+
+def read_settings(environment: Mapping[str, str] = os.environ) -> Settings:
+    known = {PREFIX + setting.name.upper(): setting for setting in fields(Settings)}
+    values = {}
+    for name, raw in environment.items():
+        text = raw.strip()
+        if name == "HVD_RASA" and text not in ("", "0", "1"):
+            raise HvdRasaError(f"HVD_RASA={raw!r} is not valid: expected 0 or 1.")
+        if not name.startswith(PREFIX) or name in _READ_ELSEWHERE or not text:
+            continue
+        if name not in known:
+            nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
+            raise HvdRasaError(f"{name} is not a setting. Did you mean {nearest}?")
+        try:
+            values[known[name].name] = known[name].metadata["parse"](text)
+        except ValueError as expected:
+            raise HvdRasaError(f"{name}={raw!r} is not valid: expected {expected}.") from None
+    return Settings(**values)

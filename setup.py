@@ -1,0 +1,37 @@
+"""Packaging. The one special step puts `hvd_rasa.pth` at the top of site-packages."""
+
+from pathlib import Path
+
+from setuptools import find_packages, setup
+from setuptools.command.build_py import build_py
+
+HERE = Path(__file__).parent
+START_UP_HOOK = "hvd_rasa.pth"
+
+
+class BuildWithStartUpHook(build_py):
+    def run(self) -> None:
+        super().run()
+        # An editable wheel ignores build_lib: its files are staged in install_lib.
+        editable = getattr(self, "editable_mode", False)
+        top = self.get_finalized_command("install").install_lib if editable else self.build_lib
+        self.mkpath(top)
+        self.copy_file(str(HERE / START_UP_HOOK), str(Path(top) / START_UP_HOOK))
+
+
+setup(
+    name="hvd-rasa",
+    version="0.1.0",
+    description="Data-parallel training for Rasa and Keras, on Horovod",
+    long_description=(HERE / "README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license="Apache-2.0",
+    python_requires=">=3.8",
+    packages=find_packages(include=["hvd_rasa", "hvd_rasa.*"]),
+    package_data={"hvd_rasa": ["py.typed"]},
+    install_requires=["tensorflow>=2.12", "mpi4py>=3.1", "numpy", "psutil", "tqdm"],
+    # Horovod is compiled against the TensorFlow that is installed: see `hvd-rasa build-horovod`.
+    extras_require={"horovod": ["horovod==0.28.1"], "test": ["pytest"]},
+    entry_points={"console_scripts": ["hvd-rasa = hvd_rasa.cli.main:main"]},
+    cmdclass={"build_py": BuildWithStartUpHook},
+)
