@@ -1,12 +1,31 @@
-"""Packaging. The one special step puts `hvd_rasa.pth` at the top of site-packages."""
+"""Packaging: the Python code, the compiled kernels, and `hvd_rasa.pth` at the top."""
 
+import platform
 from pathlib import Path
 
-from setuptools import find_packages, setup
+from setuptools import Extension, find_packages, setup
 from setuptools.command.build_py import build_py
 
 HERE = Path(__file__).parent
 START_UP_HOOK = "hvd_rasa.pth"
+
+KERNELS = Path("hvd_rasa/kernels/native")
+INSTRUCTION_SETS = {"portable": []}
+if platform.machine() == "x86_64":
+    INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma"]
+    INSTRUCTION_SETS["avx512"] = ["-mavx512f", "-mavx512dq", "-mfma"]
+
+
+def kernels(name: str, flags: list) -> Extension:
+    """A plain shared library, which hvd_rasa/kernels/library.py loads with ctypes."""
+    tuning = ["-O3", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=fast", "-g0"]
+    return Extension(
+        f"hvd_rasa.kernels._{name}",
+        sources=sorted(map(str, KERNELS.glob("*.cc"))),
+        depends=[str(KERNELS / "simd.h")],
+        extra_compile_args=["-std=c++17", "-fopenmp", "-fvisibility=hidden", *tuning, *flags],
+        extra_link_args=["-fopenmp"],
+    )
 
 
 class BuildWithStartUpHook(build_py):
@@ -29,7 +48,8 @@ setup(
     python_requires=">=3.8",
     packages=find_packages(include=["hvd_rasa", "hvd_rasa.*"]),
     package_data={"hvd_rasa": ["py.typed"]},
-    install_requires=["tensorflow>=2.12", "mpi4py>=3.1", "numpy", "psutil", "tqdm"],
+    ext_modules=[kernels(name, flags) for name, flags in INSTRUCTION_SETS.items()],
+    install_requires=["tensorflow>=2.12", "mpi4py>=3.1", "numpy", "psutil", "cloudpickle"],
     # Horovod is compiled against the TensorFlow that is installed: see `hvd-rasa build-horovod`.
     extras_require={"horovod": ["horovod==0.28.1"], "test": ["pytest"]},
     entry_points={"console_scripts": ["hvd-rasa = hvd_rasa.cli.main:main"]},

@@ -1,0 +1,133 @@
+"""The layers of a Transformer on tiles (see `native/simd.h`).
+
+Each forward call returns its output and its backward function. That takes the output's gradient,
+adds to the gradients of the layer's weights, and returns the input's gradient.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Callable, Tuple
+
+import numpy as np
+
+from hvd_rasa.kernels.library import empty, native, zeros
+
+TILE = 64
+Backward = Callable[..., np.ndarray]
+Result = Tuple[np.ndarray, Backward]
+
+
+@dataclass(frozen=True)
+class Weights:
+    values: np.ndarray
+    gradient: np.ndarray
+
+
+def to_tiles(rows: np.ndarray) -> np.ndarray:
+    tokens, features = rows.shape
+    tiles = empty(-(-tokens // TILE), features, TILE)
+    native().to_tiles(rows, tokens, features, tiles)
+    return tiles
+
+
+def to_rows(tiles: np.ndarray, tokens: int) -> np.ndarray:
+    rows = empty(tokens, tiles.shape[1])
+    native().to_rows(tiles, tokens, tiles.shape[1], rows)
+    return rows
+
+
+def connections(mask: np.ndarray) -> np.ndarray:
+    """Flat positions of the connected weights in an inputs x outputs kernel, in Linear's order."""
+    targets, sources = np.nonzero(mask.T)
+    return sources * mask.shape[1] + targets
+
+
+class Linear:
+    """A dense layer that stores and computes only the connections in `mask`."""
+
+    def __init__(self, mask: np.ndarray, kernel: Weights, bias: Weights | None) -> None:
+        self._inputs, self._outputs = mask.shape
+        self._kernel, self._bias = kernel, bias
+        sources, targets = np.divmod(connections(mask), self._outputs)
+        self._forward = _starts(mask.sum(0)), sources.astype(np.int32)
+        self._by_source = np.argsort(sources, kind="stable")
+        self._backward = _starts(mask.sum(1)), targets[self._by_source].astype(np.int32)
+
+    def __call__(self, x: np.ndarray) -> Result:
+        tiles, inputs, outputs = len(x), self._inputs, self._outputs
+        bias, dbias = (self._bias.values, self._bias.gradient) if self._bias else (None, None)
+        y = empty(tiles, outputs, TILE)
+        native().linear(*self._forward, self._kernel.values, bias, x, tiles, inputs, outputs, 0, y)
+
+        def backward(dy: np.ndarray, add_to: np.ndarray | None = None) -> np.ndarray:
+            dkernel = self._kernel.gradient
+            native().linear_gradient(*self._forward, x, dy, tiles, inputs, outputs, dkernel, dbias)
+            add = add_to is not None
+            dx = empty(*x.shape) if add_to is None else add_to
+            transposed = self._kernel.values.take(self._by_source, mode="wrap")
+            native().linear(*self._backward, transposed, None, dy, tiles, outputs, inputs, add, dx)
+            return dx
+
+        return y, backward
+
+
+def _starts(counts: np.ndarray) -> np.ndarray:
+    return np.concatenate([[0], np.cumsum(counts, dtype=np.int64)]).astype(np.int32)
+
+
+@dataclass(frozen=True)
+class LayerNorm:
+    gamma: Weights
+    beta: Weights
+    epsilon: float
+
+    def __call__(self, x: np.ndarray) -> Result:
+        shape, gamma, beta = x.shape[:2], self.gamma, self.beta
+        normal, scales, y = empty(*x.shape), empty(len(x), TILE), empty(*x.shape)
+        native().layer_norm(x, gamma.values, beta.values, self.epsilon, *shape, normal, scales, y)
+
+        def backward(dy: np.ndarray, add_to: np.ndarray) -> np.ndarray:
+            native().layer_norm_gradient(
+                dy, normal, scales, gamma.values, *shape, add_to, gamma.gradient, beta.gradient
+            )
+            return add_to
+
+        return y, backward
+
+
+def dropout(x: np.ndarray, rate: float, key: int, add: np.ndarray | None = None) -> Result:
+    """Overwrites `x`. `add` is a residual, whose gradient is the output's."""
+    native().dropout(x, add, x.size, rate, key, x)
+
+    def backward(dy: np.ndarray) -> np.ndarray:
+        dx = empty(*dy.shape)
+        native().dropout(dy, None, dy.size, rate, key, dx)
+        return dx
+
+    return x, backward
+
+
+def gelu_dropout(x: np.ndarray, rate: float, key: int) -> Result:
+    """Overwrites `x`, and its backward function overwrites its argument."""
+    y = empty(*x.shape)
+    native().gelu_dropout(x, x.size, rate, key, y)
+    return y, lambda dy: np.multiply(dy, x, out=dy)
+
+
+def attention(
+    qkv: list[np.ndarray], lengths: np.ndarray, heads: int, causal: bool, rate: float, key: int
+) -> tuple[np.ndarray, Callable[[np.ndarray], list[np.ndarray]]]:
+    starts = _starts(lengths)
+    tokens, units = int(starts[-1]), qkv[0].shape[1]
+    rows = [to_rows(tiles, tokens) for tiles in qkv]
+    problem = (*rows, starts, len(lengths), units, heads, causal, rate, key)
+    y = zeros(tokens, units)
+    native().attention(*problem, y)
+
+    def backward(dy: np.ndarray) -> list[np.ndarray]:
+        gradients = [zeros(tokens, units) for _ in range(3)]
+        native().attention_gradient(*problem, to_rows(dy, tokens), *gradients)
+        return [to_tiles(gradient) for gradient in gradients]
+
+    return to_tiles(y), backward
