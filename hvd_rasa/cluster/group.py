@@ -56,6 +56,24 @@ class Group:
         self.barrier()
         return self.comm.allgather(value)
 
+    def gather(self, value: Any, root: int = 0) -> list[Any]:
+        """On `root`, every rank's `value` in rank order. On the others, nothing."""
+        self.barrier()
+        if self.rank != root:
+            self.send(value, root)
+            return []
+        return [value if rank == root else self.receive(rank) for rank in range(self.size)]
+
+    def scatter(self, values: Sequence[Any], root: int = 0) -> Any:
+        """This rank's element of the `values` of `root`."""
+        self.barrier()
+        if self.rank != root:
+            return self.receive(root)
+        for rank, value in enumerate(values):
+            if rank != root:
+                self.send(value, rank)
+        return values[root]
+
     def send(self, value: Any, to: int) -> None:
         """Blocks until `to` receives, spinning: call it when the receiver is known to be ready."""
         self._objects.send(value, to)

@@ -32,7 +32,9 @@ class Job:
     @property
     def memory_budget(self) -> int:
         """Bytes for one micro-batch, the same on all ranks. Half is left for weights and data."""
-        return self.settings.memory_budget or min(device.memory for device in self.devices) // 2
+        half = min(device.memory for device in self.devices) // 2
+        # A power of two, so that free memory drifting between runs seldom changes the plan.
+        return self.settings.memory_budget or 1 << (half.bit_length() - 1)
 
 
 @functools.lru_cache(maxsize=None)

@@ -30,7 +30,7 @@ _SIGNATURES = {
     "attention_gradient": "FFFInnnndkFFFF",
     "look_up": "LLFnInFnnF",
     "look_up_gradient": "LLFnIFnF",
-    "adam": "FFFFnnInFddddF",
+    "adam": "FFFIFnnIFddddF",
 }
 _ARRAYS = {"F": np.dtype(np.float32), "I": np.dtype(np.int32), "L": np.dtype(np.int64)}
 _NUMBERS = {"n": ctypes.c_int64, "d": ctypes.c_double, "k": ctypes.c_uint64}

@@ -1,11 +1,12 @@
 // Keras's Adam and Rasa's L2 penalty, in one pass over the memory.
 #include "simd.h"
 
-// Row r's gradient is row slots[r] - first_slot of `gradient`, or zero where slots[r] is negative.
+// Row r's gradient is row slots[r] of `gradient`, or zero where slots[r] is negative.
 // Its penalty is l2[r] times its squares, and acts only where the gradient is positive.
-// Writes each row's penalty before the update.
-KERNEL void adam(float* weights, float* means, float* squares, const float* l2, i64 rows, i64 width,
-                 const int32_t* slots, i64 first_slot, const float* gradient, double rate,
+// A row that never had a gradient has no momentum and stays as it is: `moving` marks the others.
+// Writes each moving row's penalty before the update.
+KERNEL void adam(float* weights, float* means, float* squares, int32_t* moving, const float* l2,
+                 i64 rows, i64 width, const int32_t* slots, const float* gradient, double rate,
                  double beta_1, double beta_2, double epsilon, float* penalties) {
   const float step = rate, mean_rate = 1 - beta_1, square_rate = 1 - beta_2, floor = epsilon;
   const std::vector<float> zeros(width);
@@ -14,9 +15,10 @@ KERNEL void adam(float* weights, float* means, float* squares, const float* l2, 
     FlushDenormals flush;
 #pragma omp for
     for (i64 r = 0; r < rows; r++) {
+      if (!(moving[r] |= slots[r] >= 0)) continue;
       float *__restrict w = weights + r * width, *__restrict m = means + r * width;
       float* __restrict v = squares + r * width;
-      const float* g = slots[r] < 0 ? zeros.data() : gradient + (slots[r] - first_slot) * width;
+      const float* g = slots[r] < 0 ? zeros.data() : gradient + slots[r] * width;
       float slope = 2 * l2[r], total = 0;
 #pragma omp simd reduction(+ : total)
       for (i64 i = 0; i < width; i++) {

@@ -1,0 +1,134 @@
+"""The `rasa` command under a launcher: rank 0 runs it, and the other ranks work for it."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import gc
+import importlib.metadata
+import logging
+import os
+import shutil
+import sys
+import tempfile
+from typing import Any, Callable
+
+from hvd_rasa.cluster.devices import summarise
+from hvd_rasa.cluster.failure import describe
+from hvd_rasa.cluster.job import Job, current_job
+from hvd_rasa.cluster.orders import follow_orders, order, run_everywhere
+from hvd_rasa.console import say
+from hvd_rasa.errors import HvdRasaError
+from hvd_rasa.hosts.rasa import logs
+from hvd_rasa.patching import Seam, install
+from hvd_rasa.report import stopwatch, write_report
+
+_SUPPORTED = "3.6."
+
+
+def run_command(around: Callable[[Callable[[], None]], None] = lambda main: main()) -> int:
+    """Returns only on success. `around` is given Rasa's `main`, to call it."""
+    job = current_job()
+    os.environ["HVD_RASA"] = "0"  # A process that Rasa starts is no rank of this job.
+    try:
+        if job.world.rank == 0:
+            _lead(job, around)
+        else:
+            _follow(job)
+    except SystemExit as stop:
+        message = None if isinstance(stop.code, int) else str(stop.code)
+        job.failures.fail(message, stop.code if isinstance(stop.code, int) else 1)
+    except KeyboardInterrupt:
+        job.failures.fail("interrupted", 130)
+    except BaseException as error:
+        job.failures.fail(_readable(error))
+    return 0
+
+
+def _trains(arguments: list[str]) -> bool:
+    asks_for_help = {"-h", "--help"} & set(arguments)
+    cross_validates = any(word.startswith("--cross") for word in arguments)
+    command = arguments[0] if arguments else None
+    return not asks_for_help and (command == "train" or (command == "test" and cross_validates))
+
+
+def _lead(job: Job, around: Callable[[Callable[[], None]], None]) -> None:
+    trains = _trains(sys.argv[1:])
+    if trains:
+        _check_project(job)
+        say(summarise(job.devices))
+        _prepare_to_train(job)
+    elif job.world.size > 1:
+        say("this command runs once, on rank 0")
+    import rasa.__main__
+
+    install([Seam(rasa.__main__, "configure_structlog", _share_log_level)] * trains)
+    try:
+        around(rasa.__main__.main)
+    except SystemExit as stop:
+        if stop.code:
+            raise
+    if trains and job.settings.report:
+        write_report(job.settings.report, run_everywhere(_own_report))
+    order(None)
+
+
+def _follow(job: Job) -> None:
+    logs.silence()
+    if _trains(sys.argv[1:]):
+        sys.path.insert(1, os.getcwd())  # As Rasa does, for the project's own components.
+        _prepare_to_train(job)
+    follow_orders()
+
+
+def _check_project(job: Job) -> None:
+    version = importlib.metadata.version("rasa")
+    if not version.startswith(_SUPPORTED):
+        raise HvdRasaError(
+            f"Rasa {version} is not supported, only {_SUPPORTED}x. HVD_RASA=0 runs it as stock."
+        )
+    report = job.settings.report
+    if report and (os.path.isdir(report) or not os.access(os.path.dirname(report), os.W_OK)):
+        raise HvdRasaError(f"HVD_RASA_REPORT={report} is not a file that can be written.")
+
+
+def _prepare_to_train(job: Job) -> None:
+    # A failure elsewhere ends this rank at once, so its temporary files are kept in one place.
+    tempfile.tempdir = scratch = tempfile.mkdtemp(prefix="hvd-rasa-")
+    tidy = functools.partial(shutil.rmtree, scratch, ignore_errors=True)
+    atexit.register(tidy)
+    job.failures.before_exit.append(tidy)
+    # Rasa sets these before TensorFlow starts, and would undo this rank's share of the host.
+    for name in ("TF_GPU_MEMORY_ALLOC", "TF_INTRA_OP_PARALLELISM_THREADS"):
+        if os.environ.pop(name, None) and job.world.rank == 0:
+            say(f"warning: {name} is ignored, since each rank takes its own part of the host")
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+
+    # Imports and parsing make millions of objects that live on, and each collection visits all.
+    gc.set_threshold(200_000, 20, 100)
+    from hvd_rasa.hosts.rasa.seams import training_seams
+
+    install(training_seams())
+    gc.freeze()
+
+
+def _share_log_level(stock: Any, *args: Any) -> None:
+    stock(*args)
+    order(functools.partial(logs.configure_as_rasa, logging.getLogger("rasa").level))
+
+
+def _own_report() -> dict[str, Any]:
+    job = current_job()
+    return {"rank": job.world.rank, **vars(job.device), **stopwatch.as_json()}
+
+
+def _readable(error: BaseException) -> str:
+    """Rasa's graph wraps what a node raises. Errors that are meant for users need no traceback."""
+    cause: BaseException | None = error
+    while cause:
+        if isinstance(cause, HvdRasaError):
+            return str(cause)
+        if any(kind.__name__ == "RasaException" for kind in type(cause).__mro__):
+            return f"{type(cause).__name__}: {cause}"
+        cause = cause.__cause__
+    return describe(error)

@@ -1,0 +1,1 @@
+"""Featurised examples, and the batches that each epoch makes of them."""

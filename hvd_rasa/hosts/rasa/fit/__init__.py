@@ -1,0 +1,1 @@
+"""What takes the place of Keras's `fit` for one model."""

@@ -1,0 +1,1 @@
+"""Spreads Rasa's training graph over the ranks."""

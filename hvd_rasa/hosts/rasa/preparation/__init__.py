@@ -1,0 +1,1 @@
+"""Faster ways to the results that stock Rasa prepares before its first step."""

@@ -1,0 +1,51 @@
+"""Everything of Rasa's that is replaced for a whole training command.
+
+Layers and losses are replaced only while a step is traced: see `step/program.py`.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import rasa.nlu.test
+from rasa.core.policies.ted_policy import TEDPolicy
+from rasa.engine.runner.dask import DaskGraphRunner
+from rasa.engine.storage.local_model_storage import LocalModelStorage
+from rasa.engine.training import fingerprinting
+from rasa.nlu.classifiers.diet_classifier import DIETClassifier
+from rasa.shared.nlu.training_data import loading
+from rasa.utils.tensorflow.models import RasaModel, TransformerRasaModel
+from tqdm import tqdm
+
+from hvd_rasa.cluster.job import current_job
+from hvd_rasa.hosts.rasa import archive, cross_validation, progress
+from hvd_rasa.hosts.rasa.fit import outliers, task
+from hvd_rasa.hosts.rasa.graph import nodes, runner
+from hvd_rasa.patching import Seam
+
+
+def training_seams() -> list[Seam]:
+    return [
+        Seam(DaskGraphRunner, "run", runner.run_graph),
+        Seam(RasaModel, "__new__", task.remember_arguments),
+        Seam(RasaModel, "fit", nodes.fit),
+        Seam(RasaModel, "load", nodes.with_stock_fit),
+        Seam(TransformerRasaModel, "_compile_and_fit", nodes.with_stock_fit),
+        Seam(fingerprinting, "calculate_fingerprint_key", _key_with_settings),
+        Seam(LocalModelStorage, "create_model_package", archive.create_package),
+        Seam(rasa.nlu.test, "cross_validate", cross_validation.cross_validate),
+        Seam(loading, "_load", outliers.remember_file),
+        Seam(tqdm, "__init__", progress.bar_as_lines),
+        Seam(tqdm, "set_postfix", progress.postfix_without_redraw),
+    ]
+
+
+def _key_with_settings(stock: Any, graph_component_class: type, config: Any, inputs: Any) -> str:
+    """A setting that gives another model must not hit the cache of a run without it."""
+    job = current_job()
+    changes = job.settings.changing_the_model()
+    if "batch_size" in changes:
+        changes["ranks"] = job.world.size
+    if changes and issubclass(graph_component_class, (DIETClassifier, TEDPolicy)):
+        config = {**config, "hvd_rasa": changes}
+    return stock(graph_component_class, config, inputs)

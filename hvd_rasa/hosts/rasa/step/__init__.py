@@ -1,0 +1,1 @@
+"""A model's own loss, traced once with faster layers, and run on micro-batches."""

@@ -1,0 +1,56 @@
+"""Puts our code around a host's functions, for good or for a while."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+from dataclasses import dataclass
+from typing import Any, Callable, Iterable, Iterator
+
+
+@dataclass(frozen=True)
+class Seam:
+    """`wrapper` is called in place of `owner.name`, with the stock function as first argument."""
+
+    owner: Any
+    name: str
+    wrapper: Callable[..., Any]
+
+    def replacement(self) -> Any:
+        declared = inspect.getattr_static(self.owner, self.name, None)
+        kind = type(declared) if isinstance(declared, (staticmethod, classmethod)) else None
+        stock = declared.__func__ if declared and kind else getattr(self.owner, self.name)
+
+        @functools.wraps(stock)
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
+            return self.wrapper(stock, *args, **kwargs)
+
+        return kind(wrapped) if kind else wrapped
+
+
+def install(seams: Iterable[Seam]) -> None:
+    for seam in seams:
+        setattr(seam.owner, seam.name, seam.replacement())
+
+
+@contextlib.contextmanager
+def installed(seams: Iterable[Seam]) -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
+        for seam in seams:
+            undo.enter_context(replaced(seam.owner, seam.name, seam.replacement()))
+        yield
+
+
+@contextlib.contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    inherited = object()
+    before = vars(owner).get(name, inherited)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if before is inherited:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, before)
