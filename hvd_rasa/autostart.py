@@ -5,36 +5,29 @@ It imports almost nothing, since every Python process under a launcher runs it.
 
 from __future__ import annotations
 
+import importlib.util
 import os
 import sys
 from importlib.machinery import ModuleSpec
 from typing import Any
 
+_OUR_MAIN = os.path.join(os.path.dirname(__file__), "hosts", "rasa", "entry.py")
 
-class _RasaWatcher:
-    """Sees the import of `rasa` before NumPy or TensorFlow have read their thread settings."""
+
+class _MainFinder:
+    """Gives our `main` in place of Rasa's, to the `rasa` script and to `python -m rasa` alike."""
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name == "rasa":
-            sys.meta_path.remove(self)
-            if _is_rasa_command():
-                from hvd_rasa.hosts.rasa.command import run_command
-
-                sys.exit(run_command())
-        return None
-
-
-def _is_rasa_command() -> bool:
-    if sys.argv[0] != "-m":
-        return os.path.basename(sys.argv[0]) == "rasa"
-    # Python is still looking for the module to run, whose name stands before the arguments.
-    with open("/proc/self/cmdline", "rb") as words:
-        module = words.read().split(b"\0")[-len(sys.argv) - 1]
-    return module in (b"rasa", b"-mrasa", b"rasa.__main__")
+        if name != "rasa.__main__" or os.environ.get("HVD_RASA", "").strip() == "0":
+            return None
+        uninstall()
+        return importlib.util.spec_from_file_location(name, _OUR_MAIN)
 
 
 def install() -> None:
-    # In a virtual environment Python may read a .pth file twice.
-    installed = any(isinstance(finder, _RasaWatcher) for finder in sys.meta_path)
-    if os.environ.get("HVD_RASA", "").strip() != "0" and not installed:
-        sys.meta_path.insert(0, _RasaWatcher())
+    uninstall()  # In a virtual environment Python may read a .pth file twice.
+    sys.meta_path.insert(0, _MainFinder())
+
+
+def uninstall() -> None:
+    sys.meta_path = [finder for finder in sys.meta_path if not isinstance(finder, _MainFinder)]

@@ -26,7 +26,7 @@ from hvd_rasa.report import stopwatch, write_report
 _SUPPORTED = "3.6."
 
 
-def run_command(around: Callable[[Callable[[], None]], None] = lambda main: main()) -> int:
+def run_command(around: Callable[[Callable[[], None]], None] = lambda main: main()) -> None:
     """Returns only on success. `around` is given Rasa's `main`, to call it."""
     job = current_job()
     os.environ["HVD_RASA"] = "0"  # A process that Rasa starts is no rank of this job.
@@ -42,7 +42,6 @@ def run_command(around: Callable[[Callable[[], None]], None] = lambda main: main
         job.failures.fail("interrupted", 130)
     except BaseException as error:
         job.failures.fail(_readable(error))
-    return 0
 
 
 def _trains(arguments: list[str]) -> bool:
@@ -57,12 +56,12 @@ def _lead(job: Job, around: Callable[[Callable[[], None]], None]) -> None:
     if trains:
         _check_project(job)
         say(summarise(job.devices))
-        _prepare_to_train(job)
+        _prepare_process(job)
     elif job.world.size > 1:
         say("this command runs once, on rank 0")
     import rasa.__main__
 
-    install([Seam(rasa.__main__, "configure_structlog", _share_log_level)] * trains)
+    install([Seam(rasa.__main__, "configure_structlog", _when_logging_is_set)] * trains)
     try:
         around(rasa.__main__.main)
     except SystemExit as stop:
@@ -77,7 +76,8 @@ def _follow(job: Job) -> None:
     logs.silence()
     if _trains(sys.argv[1:]):
         sys.path.insert(1, os.getcwd())  # As Rasa does, for the project's own components.
-        _prepare_to_train(job)
+        _prepare_process(job)
+        _install_seams()
     follow_orders()
 
 
@@ -92,7 +92,7 @@ def _check_project(job: Job) -> None:
         raise HvdRasaError(f"HVD_RASA_REPORT={report} is not a file that can be written.")
 
 
-def _prepare_to_train(job: Job) -> None:
+def _prepare_process(job: Job) -> None:
     # A failure elsewhere ends this rank at once, so its temporary files are kept in one place.
     tempfile.tempdir = scratch = tempfile.mkdtemp(prefix="hvd-rasa-")
     tidy = functools.partial(shutil.rmtree, scratch, ignore_errors=True)
@@ -103,17 +103,21 @@ def _prepare_to_train(job: Job) -> None:
         if os.environ.pop(name, None) and job.world.rank == 0:
             say(f"warning: {name} is ignored, since each rank takes its own part of the host")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-
     # Imports and parsing make millions of objects that live on, and each collection visits all.
     gc.set_threshold(200_000, 20, 100)
+
+
+def _install_seams() -> None:
     from hvd_rasa.hosts.rasa.seams import training_seams
 
     install(training_seams())
     gc.freeze()
 
 
-def _share_log_level(stock: Any, *args: Any) -> None:
+def _when_logging_is_set(stock: Any, *args: Any) -> None:
+    """Importing TensorFlow any earlier would show warnings that Rasa hides."""
     stock(*args)
+    _install_seams()
     order(functools.partial(logs.configure_as_rasa, logging.getLogger("rasa").level))
 
 

@@ -7,6 +7,7 @@ import weakref
 from dataclasses import dataclass
 from typing import Any, Sequence
 
+import cloudpickle
 import numpy as np
 from rasa.utils.tensorflow.model_data import RasaModelData
 
@@ -35,7 +36,7 @@ class Recipe:
     """Makes the same model on another rank. Its weights travel separately."""
 
     def __init__(self, model: Any) -> None:
-        self._call = pickle.dumps((type(model), *_arguments[model]))
+        self._call = cloudpickle.dumps((type(model), *_arguments[model]))
         self._seed = model.random_seed
         self._logged = list(model.metrics_to_log)
         self._trainable = [layer.trainable for layer in model._flatten_layers()]

@@ -1,4 +1,4 @@
-"""Runs graph nodes in Rasa's order, but holds the neural ones at `fit` until all are ready.
+"""Runs graph nodes in order, but holds the neural ones at `fit` until all are ready.
 
 A held node waits in a thread of its own. Only one thread ever runs at a time.
 """
@@ -10,9 +10,7 @@ import queue
 import threading
 from typing import Any, Callable, Sequence
 
-import dask
 from rasa.core.policies.ted_policy import TED, TEDPolicy
-from rasa.engine.exceptions import GraphRunError
 from rasa.nlu.classifiers.diet_classifier import DIET, DIETClassifier
 from rasa.shared.nlu.training_data.training_data import TrainingData
 
@@ -111,21 +109,30 @@ class GraphRun:
         self._known.update(outputs)
 
     def compute(self, targets: Sequence[str]) -> dict[str, Any]:
-        """Returns the outputs of the `targets` that are not held, and keeps them for later."""
-        schema = self.runner._graph_schema
-        needed = {need for node in schema.nodes.values() for need in node.needs.values()}
-        graph: dict[str, Any] = {}
-        for name, node in schema.nodes.items():
-            holds = name not in needed and issubclass(node.uses, (DIETClassifier, TEDPolicy))
-            graph[name] = (functools.partial(self._start, name, holds), *node.needs.values())
-        for name, output in self._known.items():
-            graph[name] = (functools.partial(_constant, name, output),)
-        try:
-            outputs = dict(filter(None, dask.get(graph, list(targets))))
-        except RuntimeError as error:
-            raise GraphRunError("Error running runner.") from error
-        self._known.update(outputs)
-        return outputs
+        """Returns the outputs of the `targets` that are not held."""
+        nodes = self.runner._graph_schema.nodes
+        needed = {need for node in nodes.values() for need in node.needs.values()}
+        for name in self._in_order(targets):
+            inputs = [(need, self._known[need]) for need in nodes[name].needs.values()]
+            holds = name not in needed and issubclass(nodes[name].uses, (DIETClassifier, TEDPolicy))
+            if output := self._start(name, holds, inputs):
+                self._known[name] = output[1]
+        return {name: self._known[name] for name in targets if name in self._known}
+
+    def _in_order(self, targets: Sequence[str]) -> list[str]:
+        """The schema's order, which is the pipeline's: featurisers change messages in place."""
+        nodes, ordered = self.runner._graph_schema.nodes, {}
+
+        def visit(name: str) -> None:
+            if name not in self._known and name not in ordered:
+                for need in nodes[name].needs.values():
+                    visit(need)
+                ordered[name] = None
+
+        for name in nodes:
+            if name in targets:
+                visit(name)
+        return list(ordered)
 
     def finish(self) -> dict[str, Any]:
         """Trains the held nodes, and returns their outputs."""
@@ -137,7 +144,7 @@ class GraphRun:
                 outputs.append(self._advance(node))
         return dict(filter(None, outputs))
 
-    def _start(self, name: str, holds: bool, *inputs: Any) -> Any:
+    def _start(self, name: str, holds: bool, inputs: Sequence[Any]) -> Any:
         if holds:
             return self._advance(_HeldNode(self, name, inputs))
         return _Node(self, name, inputs).compute()
@@ -148,7 +155,3 @@ class GraphRun:
             return stop
         self._held[node] = stop
         return None
-
-
-def _constant(name: str, output: Any) -> tuple[str, Any]:
-    return name, output
