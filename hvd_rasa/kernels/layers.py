@@ -14,6 +14,7 @@ import numpy as np
 from hvd_rasa.kernels.library import empty, native, zeros
 
 TILE = 64
+_BAND = 64  # So many features of a tile fit the processor's nearest cache.
 Backward = Callable[..., np.ndarray]
 Result = Tuple[np.ndarray, Backward]
 
@@ -37,10 +38,27 @@ def to_rows(tiles: np.ndarray, tokens: int) -> np.ndarray:
     return rows
 
 
+class _Runs:
+    """A mask's connections as `native/linear.cc` takes them."""
+
+    def __init__(self, mask: np.ndarray) -> None:
+        inputs, outputs = mask.shape
+        sources, targets = np.nonzero(mask)
+        bands = -(-inputs // _BAND)
+        band = sources * bands // inputs
+        run = band * outputs + targets
+        # Runs of equal length come together, so that the processor foresees where each ends.
+        order = np.lexsort((run, np.bincount(run)[run], band))
+        self.sources, self.targets = sources[order], targets[order]
+        starts = np.flatnonzero(np.diff(run[order], prepend=-1, append=-1))
+        tables = (np.append(self.targets[starts[:-1]], 0), starts, self.sources)
+        self.arguments = (len(starts) - 1, *(table.astype(np.int32) for table in tables))
+
+
 def connections(mask: np.ndarray) -> np.ndarray:
     """Flat positions of the connected weights in an inputs x outputs kernel, in Linear's order."""
-    targets, sources = np.nonzero(mask.T)
-    return sources * mask.shape[1] + targets
+    runs = _Runs(mask)
+    return runs.sources * mask.shape[1] + runs.targets
 
 
 class Linear:
@@ -49,10 +67,11 @@ class Linear:
     def __init__(self, mask: np.ndarray, kernel: Weights, bias: Weights | None) -> None:
         self._inputs, self._outputs = mask.shape
         self._kernel, self._bias = kernel, bias
-        sources, targets = np.divmod(connections(mask), self._outputs)
-        self._forward = _starts(mask.sum(0)), sources.astype(np.int32)
-        self._by_source = np.argsort(sources, kind="stable")
-        self._backward = _starts(mask.sum(1)), targets[self._by_source].astype(np.int32)
+        forward, backward = _Runs(mask), _Runs(mask.T)
+        self._forward, self._backward = forward.arguments, backward.arguments
+        stored_at = np.zeros(mask.shape, np.intp)
+        stored_at[forward.sources, forward.targets] = np.arange(len(forward.sources))
+        self._by_source = stored_at[backward.targets, backward.sources]
 
     def __call__(self, x: np.ndarray) -> Result:
         tiles, inputs, outputs = len(x), self._inputs, self._outputs

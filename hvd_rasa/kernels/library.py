@@ -20,8 +20,8 @@ BUILDS = {"avx512": {"avx512f", "avx512dq"}, "avx2": {"avx2", "fma"}, "portable"
 _SIGNATURES = {
     "to_tiles": "FnnF",
     "to_rows": "FnnF",
-    "linear": "IIFFFnnnnF",
-    "linear_gradient": "IIFFnnnFF",
+    "linear": "nIIIFFFnnnnF",
+    "linear_gradient": "nIIIFFnnnFF",
     "layer_norm": "FFFdnnFFF",
     "layer_norm_gradient": "FFFFnnFFF",
     "dropout": "FFndkF",

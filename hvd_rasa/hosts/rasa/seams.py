@@ -21,6 +21,7 @@ from hvd_rasa.cluster.job import current_job
 from hvd_rasa.hosts.rasa import archive, cross_validation, progress
 from hvd_rasa.hosts.rasa.fit import outliers, task
 from hvd_rasa.hosts.rasa.graph import nodes, runner
+from hvd_rasa.hosts.rasa.preparation import features, fingerprints, stories, yaml_files
 from hvd_rasa.patching import Seam
 
 
@@ -37,6 +38,10 @@ def training_seams() -> list[Seam]:
         Seam(loading, "_load", outliers.remember_file),
         Seam(tqdm, "__init__", progress.bar_as_lines),
         Seam(tqdm, "set_postfix", progress.postfix_without_redraw),
+        *features.seams(),
+        *fingerprints.seams(),
+        *stories.seams(),
+        *yaml_files.seams(),
     ]
 
 

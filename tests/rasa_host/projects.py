@@ -1,0 +1,81 @@
+"""Makes Rasa projects from the bundled assistant, and reads their models."""
+
+import io
+import json
+import shutil
+import tarfile
+import tempfile
+from pathlib import Path
+
+import yaml
+
+from tests.ranks import CHECKOUT
+
+EXTRAS = Path(__file__).parent / "project"
+FEATURISERS = [
+    {"name": "WhitespaceTokenizer"},
+    {"name": "LexicalSyntacticFeaturizer"},
+    {"name": "CountVectorsFeaturizer"},
+    {"name": "CountVectorsFeaturizer", "analyzer": "char_wb", "min_ngram": 1, "max_ngram": 4},
+]
+SMALL = {"epochs": 2, "batch_size": [8, 16], "random_seed": 7, "constrain_similarities": True}
+
+
+def diet(**options):
+    sizes = {"transformer_size": 32, "number_of_transformer_layers": 1}
+    return {"name": "DIETClassifier", **SMALL, **sizes, **options}
+
+
+def selector(**options):
+    return {"name": "ResponseSelector", **SMALL, "dense_dimension": {"text": 96}, **options}
+
+
+def ted(**options):
+    return {"name": "TEDPolicy", **SMALL, "max_history": 5, **options}
+
+
+def make_project(folder, components=(), policies=(), stories=()):
+    junk = shutil.ignore_patterns("models", ".rasa")
+    shutil.copytree(CHECKOUT / "examples/assistant", folder, dirs_exist_ok=True, ignore=junk)
+    shutil.copy(EXTRAS / "components.py", folder)
+    for name in stories:
+        shutil.copy(EXTRAS / name, folder / "data")
+    config = {"recipe": "default.v1", "assistant_id": "test", "language": "en"}
+    config.update(pipeline=[*FEATURISERS, *components], policies=list(policies))
+    (folder / "config.yml").write_text(json.dumps(config))
+    if "forms.yml" in stories:
+        domain = yaml.safe_load((folder / "domain.yml").read_text())
+        choice = {"type": "categorical", "values": ["first", "second"]}
+        domain["slots"]["class"] = {**choice, "mappings": [{"type": "custom"}]}
+        domain["forms"] = {"trip_form": {"required_slots": ["class"]}}
+        (folder / "domain.yml").write_text(yaml.safe_dump(domain))
+    return folder
+
+
+def add_examples(folder, name, by_intent):
+    items = [
+        {"intent": intent, "examples": "".join(f"- {text}\n" for text in texts)}
+        for intent, texts in by_intent.items()
+    ]
+    text = yaml.safe_dump({"version": "3.1", "nlu": items}, default_style="|", sort_keys=False)
+    (folder / "data" / name).write_text(text.replace('"nlu"', "nlu"))
+
+
+def weights_in(archive):
+    """Every saved tensor, by component and name."""
+    import tensorflow as tf
+
+    found = {}
+    with tempfile.TemporaryDirectory() as folder:
+        with tarfile.open(fileobj=io.BytesIO(Path(archive).read_bytes())) as tar:
+            tar.extractall(folder)
+        for index in Path(folder).glob("components/*/*.tf_model.index"):
+            reader = tf.train.load_checkpoint(str(index)[: -len(".index")])
+            names = [name for name in reader.get_variable_to_shape_map() if "VARIABLE_VALUE" in name]
+            found[index.parent.name] = {name: reader.get_tensor(name) for name in names}
+    return found
+
+
+def updates_in(archive):
+    key = "optimizer/_iterations/.ATTRIBUTES/VARIABLE_VALUE"
+    return {name: int(tensors[key]) for name, tensors in weights_in(archive).items()}
