@@ -39,10 +39,10 @@ def fixed_negatives(stock, batch_size, n, n_max):
     return tf.random.stateless_uniform((batch_size, n), [1, 2], 0, tf.maximum(n_max, 1), tf.int32)
 
 
-def fixed_mask(stock, layer, x, mask, training=None):
+def fixed_mask(self, x, mask, training=None):
     count = tf.cast(tf.cumsum(mask, axis=1) + tf.reduce_sum(mask, 1, keepdims=True), tf.int32)
     chosen = (count % 3 == 0) & (mask > 0) & masks_tokens
-    return tf.where(chosen, layer.mask_vector, x), chosen
+    return tf.where(chosen, self.mask_vector, x), chosen
 
 
 class Collected(Exception):
@@ -63,7 +63,7 @@ def collect_fits():
     seams = [Seam(RasaModel, "fit", remember_data), Seam(probe, "obstacle", lambda *_: None)]
     with installed(seams), on_this_rank(train=stop):
         try:
-            rasa.train("domain.yml", "config.yml", "data", force_training=True)
+            rasa.train("domain.yml", "config.yml", "data")
         except Collected:
             return [(fit, data[fit.model]) for fit in fits]
 
@@ -128,7 +128,7 @@ def stock_results(fit, data, trainer, batch):
     """For fresh and for partly trained weights: those, and what stock makes of them."""
     model, states = fit.model, {"fresh": fit.model.get_weights()}
     restart(trainer, replace(fit.task, adam=replace(fit.task.adam, rate=0.01)), model, states["fresh"])
-    list(trainer.train([batch] * 25, np.ones(25)))
+    list(trainer.train([batch[::2]] * 25, np.ones(25)))
     trainer.update.write_back()
     states["trained"] = model.get_weights()
     tensors = rasa.utils.tensorflow.data_generator.RasaDataGenerator.prepare_batch(
@@ -178,7 +178,7 @@ def compare(fit, data, groups):
 sys.path.insert(0, ".")
 install(training_seams())
 install([Seam(layers_utils, "random_indices", fixed_negatives)])
-install([Seam(layers.InputMask, "call", fixed_mask)])
+layers.InputMask.call = fixed_mask
 sizes = [size for size in (1, 2, 3) if size <= job.world.size]
 comms = [job.world.comm.Split(int(job.world.rank < size)) for size in sizes]
 groups = [Group(comm) for comm, size in zip(comms, sizes) if job.world.rank < size]

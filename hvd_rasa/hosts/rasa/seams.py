@@ -13,6 +13,7 @@ from rasa.engine.runner.dask import DaskGraphRunner
 from rasa.engine.storage.local_model_storage import LocalModelStorage
 from rasa.engine.training import fingerprinting
 from rasa.nlu.classifiers.diet_classifier import DIETClassifier
+from rasa.shared.core.generator import TrainingDataGenerator
 from rasa.shared.nlu.training_data import loading
 from rasa.utils.tensorflow.models import RasaModel, TransformerRasaModel
 from tqdm import tqdm
@@ -38,9 +39,9 @@ def training_seams() -> list[Seam]:
         Seam(loading, "_load", outliers.remember_file),
         Seam(tqdm, "__init__", progress.bar_as_lines),
         Seam(tqdm, "set_postfix", progress.postfix_without_redraw),
+        Seam(TrainingDataGenerator, "_generate", stories.generate),
         *features.seams(),
         *fingerprints.seams(),
-        *stories.seams(),
         *yaml_files.seams(),
     ]
 

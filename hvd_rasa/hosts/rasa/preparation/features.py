@@ -3,11 +3,17 @@
 from __future__ import annotations
 
 import copy
+import functools
 import itertools
 from typing import Any, Sequence
 
 import numpy as np
 import scipy.sparse
+from rasa.core.featurizers.single_state_featurizer import (
+    IntentTokenizerSingleStateFeaturizer,
+    SingleStateFeaturizer,
+)
+from rasa.core.featurizers.tracker_featurizers import TrackerFeaturizer
 from rasa.nlu.constants import DENSE_FEATURIZABLE_ATTRIBUTES
 from rasa.nlu.featurizers.sparse_featurizer.count_vectors_featurizer import CountVectorsFeaturizer
 from rasa.shared.nlu.training_data.message import Message
@@ -22,6 +28,7 @@ def seams() -> list[Seam]:
         Seam(CountVectorsFeaturizer, "process_training_data", _count_all_at_once),
         Seam(CountVectorsFeaturizer, "_replace_with_oov_token", _replace_unknown),
         Seam(Message, "_combine_features", _combine),
+        Seam(TrackerFeaturizer, "_featurize_states", _featurise_each_state_once),
     ]
 
 
@@ -103,3 +110,21 @@ def _cut(matrix: Any, bounds: np.ndarray) -> list[Any]:
         _matrix(rows[part], columns[part], values[part], (height, matrix.shape[1]))
         for part, height in zip(map(slice, ends, ends[1:]), heights.tolist())
     ]
+
+
+def _featurise_each_state_once(
+    stock: Any, featurizer: Any, trackers_as_states: Any, precomputations: Any
+) -> Any:
+    encoder = featurizer.state_featurizer
+    if type(encoder) not in (SingleStateFeaturizer, IntentTokenizerSingleStateFeaturizer):
+        return stock(featurizer, trackers_as_states, precomputations)
+
+    @functools.lru_cache(maxsize=None)
+    def encoded(frozen: Any) -> Any:
+        return encoder.encode_state({key: dict(part) for key, part in frozen}, precomputations)
+
+    def encode(state: Any) -> Any:
+        frozen = tuple((key, tuple(part.items())) for key, part in state.items())
+        return {name: list(features) for name, features in encoded(frozen).items()}
+
+    return [[encode(state) for state in states] for states in trackers_as_states]

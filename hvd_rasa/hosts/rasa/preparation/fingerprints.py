@@ -14,9 +14,11 @@ import rasa.shared.utils.io
 from rasa.engine.training.components import FingerprintStatus
 from rasa.engine.training.hooks import TrainingHook
 from rasa.nlu.tokenizers.tokenizer import Token
+from rasa.shared.core.events import Event
+from rasa.shared.core.generator import TrackerWithCachedStates
 from rasa.shared.nlu.training_data.features import Features
 
-from hvd_rasa.patching import Seam
+from hvd_rasa.patching import Seam, installed
 
 
 def seams() -> list[Seam]:
@@ -42,6 +44,14 @@ def _of_features(stock: Any, features: Features) -> str:
 def _of_list(stock: Any, elements: list[Any], *args: Any, **kwargs: Any) -> str:
     if elements and all(type(element) is Token for element in elements):
         return hashlib.md5(ascii([vars(token) for token in elements]).encode()).hexdigest()
+    if elements and type(elements[0]) is TrackerWithCachedStates:
+        known: dict[int, str] = {}
+
+        def once(hash_event: Any, event: Event) -> str:  # Trackers share their events.
+            return known.get(id(event)) or known.setdefault(id(event), hash_event(event))
+
+        with installed([Seam(Event, "fingerprint", once)]):
+            return stock(elements, *args, **kwargs)
     return stock(elements, *args, **kwargs)
 
 

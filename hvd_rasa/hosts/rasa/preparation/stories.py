@@ -1,25 +1,44 @@
-"""The same trackers and state features as stock's, with less work done twice."""
+"""The same trackers as stock's, without working out a whole state after every event.
+
+Augmentation copies tens of thousands of trackers and plays a story on each.
+"""
 
 from __future__ import annotations
 
 import functools
 from typing import Any
 
-from rasa.core.featurizers.single_state_featurizer import SingleStateFeaturizer
-from rasa.core.featurizers.tracker_featurizers import TrackerFeaturizer
-from rasa.shared.core.constants import SHOULD_NOT_BE_SET
-from rasa.shared.core.domain import Domain
-from rasa.shared.core.generator import TrackerWithCachedStates
+from rasa.shared.core import events
+from rasa.shared.core.constants import ACTIVE_LOOP, PREVIOUS_ACTION, SLOTS, USER
+from rasa.shared.core.generator import TrackerWithCachedStates, TrainingDataGenerator
+from rasa.shared.core.trackers import DialogueStateTracker
 
-from hvd_rasa.patching import Seam
+from hvd_rasa.patching import Seam, installed
+
+_LEAVE_SLOTS = {
+    events.ActionExecuted,
+    events.ActiveLoop,
+    events.DefinePrevUserUtteredFeaturization,
+    events.EntitiesAdded,
+    events.UserUttered,
+}
 
 
-def seams() -> list[Seam]:
-    return [
-        Seam(TrackerWithCachedStates, "copy", _copy_tracker),
-        Seam(Domain, "_get_slots_sub_state", _slots_sub_state),
-        Seam(TrackerFeaturizer, "_featurize_states", _featurise_each_state_once),
+def generate(stock: Any, generator: TrainingDataGenerator, *args: Any, **kwargs: Any) -> Any:
+    """Wraps `_generate`. Meanwhile trackers share their slots, until one is set."""
+    if generator.config.tracker_limit is not None:  # Then a copy forgets what old events did.
+        return stock(generator, *args, **kwargs)
+    seams = [
+        Seam(TrackerWithCachedStates, "copy", _copy),
+        Seam(TrackerWithCachedStates, "update", _States(generator.domain).update),
+        Seam(TrackerWithCachedStates, "_set_slot", _set_own_slot),
+        Seam(TrackerWithCachedStates, "_reset_slots", _reset_own_slots),
     ]
+    with installed(seams):
+        trackers = stock(generator, *args, **kwargs)
+    for tracker in trackers:
+        _own_slots(tracker)
+    return trackers
 
 
 def _shallow(original: Any) -> Any:
@@ -28,44 +47,64 @@ def _shallow(original: Any) -> Any:
     return twin
 
 
-def _copy_tracker(stock: Any, tracker: Any, sender_id: str = "", sender_source: str = "") -> Any:
+def _copy(stock: Any, tracker: Any, sender_id: str = "", sender_source: str = "") -> Any:
     """Stock replays every event, which leads to the state that the tracker already has."""
-    if tracker._max_event_history is not None or type(tracker.slots) is not dict:
-        return stock(tracker, sender_id, sender_source)
     twin = _shallow(tracker)
     twin.sender_id, twin.sender_source = sender_id, sender_source
-    twin.events, twin._states_for_hashing = tracker.events.copy(), tracker._states_for_hashing.copy()
-    twin.slots = {name: _shallow(slot) for name, slot in tracker.slots.items()}
+    twin.events = tracker.events.copy()
+    twin._states_for_hashing = tracker._states_for_hashing.copy()
     twin.active_loop = tracker.active_loop and _shallow(tracker.active_loop)
     return twin
 
 
-def _slots_sub_state(stock: Any, tracker: Any, omit_unset_slots: bool = False) -> dict[str, Any]:
-    """Stock works out each slot's features three times, after every event."""
-    state: dict[str, Any] = {}
-    for name, slot in tracker.slots.items():
-        features = slot is not None and slot.as_feature()
-        if features and (slot.has_been_set or not omit_unset_slots):
-            if slot.value == SHOULD_NOT_BE_SET:
-                state[name] = SHOULD_NOT_BE_SET
-            elif any(features):
-                state[name] = tuple(features)
-    return state
+def _own_slots(tracker: Any) -> None:
+    tracker.slots = {name: _shallow(slot) for name, slot in tracker.slots.items()}
 
 
-def _featurise_each_state_once(
-    stock: Any, featurizer: Any, trackers_as_states: Any, precomputations: Any
-) -> Any:
-    encoder = featurizer.state_featurizer
-    if getattr(type(encoder), "encode_state", None) is not SingleStateFeaturizer.encode_state:
-        return stock(featurizer, trackers_as_states, precomputations)
+def _set_own_slot(stock: Any, tracker: Any, key: str, value: Any) -> None:
+    if key in tracker.slots:
+        tracker.slots = {**tracker.slots, key: _shallow(tracker.slots[key])}
+    stock(tracker, key, value)
 
-    @functools.lru_cache(maxsize=None)
-    def encoded(frozen: Any) -> Any:
-        return encoder.encode_state({key: dict(part) for key, part in frozen}, precomputations)
 
-    def encode(state: Any) -> Any:
-        frozen = tuple((key, tuple(part.items())) for key, part in state.items())
-        return {name: list(features) for name, features in encoded(frozen).items()}
+def _reset_own_slots(stock: Any, tracker: Any) -> None:
+    _own_slots(tracker)
+    stock(tracker)
 
-    return [[encode(state) for state in states] for states in trackers_as_states]
+
+class _States:
+    """Keeps a tracker's last frozen state up to date, changing only what an event can change."""
+
+    def __init__(self, domain: Any) -> None:
+        self._domain = domain
+        self._users: dict[Any, tuple[Any, frozenset[Any]]] = {}
+        self._state = functools.lru_cache(maxsize=None)(_frozen_state)
+
+    def update(self, stock: Any, tracker: Any, event: Any, domain: Any = None) -> None:
+        states, kind = tracker._states_for_hashing, type(event)
+        if not states or (kind not in _LEAVE_SLOTS and kind is not events.SlotSet):
+            stock(tracker, event, domain)
+            return
+        DialogueStateTracker.update(tracker, event)
+        slots = dict(states[-1] if kind is events.ActionExecuted else states.pop()).get(SLOTS)
+        if kind is events.SlotSet and event.key in tracker.slots:
+            only = _shallow(tracker)
+            only.slots = {event.key: tracker.slots[event.key]}
+            others = (item for item in slots or () if item[0] != event.key)
+            slots = frozenset([*others, *self._domain._get_slots_sub_state(only).items()])
+        action = tuple(tracker.latest_action.items())
+        loop = tuple(self._domain._get_active_loop_sub_state(tracker).items())
+        states.append(self._state(self._user(tracker), slots, action, loop))
+
+    def _user(self, tracker: Any) -> frozenset[Any]:
+        message = tracker.latest_message
+        key = id(message), message.use_text_for_featurization, len(message.entities)
+        if key not in self._users:  # The message is kept too, so that its id is not used again.
+            state = self._domain._get_user_sub_state(tracker)
+            self._users[key] = message, frozenset(state.items())
+        return self._users[key][1]
+
+
+def _frozen_state(*parts: Any) -> frozenset[Any]:
+    names = (USER, SLOTS, PREVIOUS_ACTION, ACTIVE_LOOP)
+    return frozenset((name, frozenset(part)) for name, part in zip(names, parts) if part)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import threading
 from dataclasses import dataclass, field
 from typing import Any, Callable, Iterator, Sequence
 
@@ -29,7 +30,11 @@ class Pass:
 
 
 class Bridge:
-    def __init__(self, current_pass: Callable[[], Pass], differentiable: bool) -> None:
+    def __init__(
+        self, current_pass: Callable[[], Pass], turns: tf.Variable, differentiable: bool
+    ) -> None:
+        """`turns` is any scalar variable that lives as long as the graph."""
+        self._turns = turns
         self.current_pass = current_pass
         self.sites = 0
         # True while tracing what every micro-batch computes alike: the labels, and the losses.
@@ -38,6 +43,7 @@ class Bridge:
         self.anchor = tf.constant(0.0)
         self._differentiable = differentiable
         self._calls = itertools.count()
+        self._adding = threading.Lock()
 
     @contextlib.contextmanager
     def common(self) -> Iterator[None]:
@@ -65,7 +71,8 @@ class Bridge:
             return outputs
 
         def run_backward(*gradients: np.ndarray) -> list[Any]:
-            return [np.float32(0), *self.current_pass().backward.pop(number)(*gradients)]
+            with self._adding:  # Two calls may add to the same weights' gradient.
+                return [np.float32(0), *self.current_pass().backward.pop(number)(*gradients)]
 
         @tf.custom_gradient
         def operation(*tensors: tf.Tensor) -> Any:
@@ -98,7 +105,12 @@ class Bridge:
         if examples is None:
             examples = tf.range(tf.shape(tensors[0])[0])
         floats = [tf.cast(tensor, tf.float32) for tensor in tensors]
-        joined = self.call(forward, floats, [examples], [[None, *x.shape[1:]] for x in floats])
+        # Sites must be reached in order. In and around a tf.cond, TensorFlow keeps an order only
+        # among the writes to one variable.
+        with tf.control_dependencies([self._turns.assign(0.0, read_value=False)]):
+            joined = self.call(forward, floats, [examples], [[None, *x.shape[1:]] for x in floats])
+        with tf.control_dependencies(joined):
+            self._turns.assign(0.0, read_value=False)
         return [tf.cast(whole, tensor.dtype) for whole, tensor in zip(joined, tensors)]
 
     def _on_host(

@@ -19,7 +19,8 @@ from hvd_rasa.patching import Seam
 
 
 class Losses:
-    def __init__(self, bridge: Bridge, sequences: Sequences, metrics: Metrics) -> None:
+    def __init__(self, bridge: Bridge, sequences: Sequences, metrics: Metrics, weight: tf.Tensor) -> None:
+        self._weight = weight
         self._bridge, self._sequences, self._metrics = bridge, sequences, metrics
 
     def seams(self, model: Any) -> list[Seam]:
@@ -124,11 +125,25 @@ class Losses:
             [tf.cast(tokens.pack(tag_ids)[:, 0], tf.int64), tokens.lengths],
             [[None], []],
         )
-        (whole,) = self._bridge.whole_batch([likelihoods], tf.zeros_like(likelihoods, tf.int32))
+        count = tf.cast(tf.size(likelihoods), tf.float32)
+        shares = tf.ones_like(likelihoods) * self._weight / count
+        whole, shares = self._bridge.whole_batch([likelihoods, shares], tf.zeros_like(shares, "int32"))
         with self._bridge.common():
-            loss = -whole * layers._scale_loss(whole) if layer.scale_loss else -whole
+            loss = tf.reduce_mean(-whole * (layers._scale_loss(whole) if layer.scale_loss else 1))
+        if not isinstance(model, DIET):
+            self._log_for_others(loss * self._weight * (1 / tf.reduce_sum(shares) - 1))
         padding = [[0, 0], [0, tf.shape(tag_ids)[1] - tf.reduce_max(sequence_lengths)], [0, 0]]
-        return tf.reduce_mean(loss), f1, tf.pad(tokens.pad(logits), padding)
+        return loss, f1, tf.pad(tokens.pad(logits), padding)
+
+    def _log_for_others(self, loss: tf.Tensor) -> None:
+        """TED skips its entity loss in a micro-batch with no text, but the log needs that part."""
+
+        def add(value: np.ndarray) -> Any:
+            if not self._bridge.current_pass().rehearsal:
+                self._metrics.loss += float(value)
+            return [value], None
+
+        self._bridge.call(add, [], [loss], [[]])
 
 
 def _candidates(stock: Any, x: tf.Tensor, candidate_ids: tf.Tensor) -> tf.Tensor:

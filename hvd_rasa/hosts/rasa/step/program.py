@@ -12,6 +12,7 @@ from rasa.utils.tensorflow.layers import DenseForSparse, RandomlyConnectedDense
 
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.hosts.rasa.step.bridge import Bridge, Pass
+from hvd_rasa.hosts.rasa.step.dialogues import Dialogues
 from hvd_rasa.hosts.rasa.step.losses import Losses
 from hvd_rasa.hosts.rasa.step.metrics import Metrics
 from hvd_rasa.hosts.rasa.step.native_layers import NativeLayers
@@ -51,13 +52,17 @@ class Program:
         self._model, self._metrics, self._parameters = model, metrics, parameters
         self._options, self._training, self._differentiable = options, training, differentiable
         self._pass: Pass
+        self._turns = tf.Variable(0.0, trainable=False)
         self.sites = 0
         self.tables: list[tf.Variable] = []
         self.in_graph: list[tf.Variable] = []  # The trainable variables that TensorFlow reads.
         specs = [tf.TensorSpec([2], tf.int64), tf.TensorSpec([]), *signature_of(sample)]
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Converting sparse IndexedSlices")
-            function = tf.function(self._trace, autograph=options.autograph)
+            # tf.function would trace again after making the variables.
+            function = tf.__internal__.function.defun_with_attributes(
+                lambda *tensors: self._trace(*tensors), autograph=options.autograph
+            )
             self._function = function.get_concrete_function(*specs)
 
     def run(self, run: Pass, keys: np.ndarray, tensors: Sequence[np.ndarray]) -> float:
@@ -74,7 +79,7 @@ class Program:
 
     def _trace(self, keys: tf.Tensor, weight: tf.Tensor, *batch: tf.Tensor) -> Any:
         model, options = self._model, self._options
-        bridge = Bridge(lambda: self._pass, self._differentiable)
+        bridge = Bridge(lambda: self._pass, self._turns, self._differentiable)
         randomness = options.randomness(bridge, keys)
         native = NativeLayers(bridge, randomness, self._parameters)
         sequences = Sequences(native, options.use_kernels and not options.bfloat16)
@@ -83,7 +88,8 @@ class Program:
             Seam(RandomlyConnectedDense, "call", _in_bfloat16 if options.bfloat16 else _unmasked),
             *randomness.seams(),
             *sequences.seams(),
-            *Losses(bridge, sequences, self._metrics).seams(model),
+            *Dialogues(native, sequences.use_kernels).seams(),
+            *Losses(bridge, sequences, self._metrics, weight).seams(model),
             *self._metrics.weighing(weight),
         ]
         if options.autograph:

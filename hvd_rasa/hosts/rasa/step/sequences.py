@@ -9,7 +9,6 @@ from __future__ import annotations
 from typing import Any
 
 import tensorflow as tf
-from rasa.core.policies.ted_policy import DIALOGUE, LENGTH, TED
 from rasa.utils.tensorflow.constants import SENTENCE, SEQUENCE
 from rasa.utils.tensorflow.models import TransformerRasaModel
 from rasa.utils.tensorflow.rasa_layers import RasaSequenceLayer, compute_mask
@@ -43,15 +42,13 @@ class Packing:
 
 class Sequences:
     def __init__(self, native: NativeLayers, use_kernels: bool) -> None:
-        self._native, self._use_kernels = native, use_kernels
+        self._native, self.use_kernels = native, use_kernels
         self._rows: dict[Any, tuple[tf.Tensor, Packing]] = {}
 
     def seams(self) -> list[Seam]:
         return [
             Seam(RasaSequenceLayer, "call", self._sequence_layer),
             Seam(TransformerRasaModel, "_last_token", self._last_token),
-            Seam(TED, "_embed_dialogue", self._embed_dialogue),
-            Seam(TED, "_compute_dialogue_indices", _dialogue_indices),
         ]
 
     def tokens_at(self, padded: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
@@ -72,7 +69,7 @@ class Sequences:
 
     def _sequence_layer(self, stock: Any, layer: Any, inputs: Any, training: bool = False) -> Any:
         encoder = layer._tf_layers[layer.TRANSFORMER]
-        if layer._has_transformer and not (self._use_kernels and suits_kernels(encoder)):
+        if layer._has_transformer and not (self.use_kernels and suits_kernels(encoder)):
             return stock(layer, inputs, training=training)
         by_token, by_sentence, lengths = inputs
         rows, packing = _combine(layer._tf_layers[layer.FEATURE_COMBINING], inputs, training)
@@ -88,20 +85,6 @@ class Sequences:
             rows = self._native.encode(encoder, rows, packing.lengths, training, gelu=True)
         mask = compute_mask(packing.lengths)
         return self._padded(rows, packing), features, mask, token_ids, is_masked, nothing
-
-    def _embed_dialogue(self, stock: Any, model: Any, turns: tf.Tensor, batch: Any) -> Any:
-        encoder = model._tf_layers[f"transformer.{DIALOGUE}"]
-        if not model.max_history_featurizer_is_used:
-            return _embed_whole_dialogues(stock, model, turns, batch)
-        if not (self._use_kernels and suits_kernels(encoder)):
-            return stock(model, turns, batch)
-        # The encoder reads a dialogue backwards, and only the latest turn's output is used.
-        packing = Packing(batch[DIALOGUE][LENGTH][0])
-        rows = packing.pack(tf.reverse_sequence(turns, packing.lengths, seq_axis=1))
-        rows = self._native.encode(encoder, rows, packing.lengths, model._training, gelu=True)
-        latest = tf.gather(rows, packing.starts)[:, None, :]
-        embedded = model._tf_layers[f"embed.{DIALOGUE}"](latest)
-        return embedded, tf.ones_like(latest[:, :, :1]), latest, None
 
 
 def _combine(combining: Any, inputs: Any, training: bool) -> tuple[tf.Tensor, Packing]:
@@ -121,18 +104,3 @@ def _combine(combining: Any, inputs: Any, training: bool) -> tuple[tf.Tensor, Pa
     token_rows = tf.range(tf.shape(rows, tf.int64)[0]) + tokens.places[:, 0]
     order = [tf.cast(places, tf.int32) for places in (token_rows, both.starts + tokens.lengths)]
     return tf.dynamic_stitch(order, [rows, embed(SENTENCE, by_sentence)[:, 0]]), both
-
-
-def _embed_whole_dialogues(stock: Any, model: Any, turns: tf.Tensor, batch: Any) -> Any:
-    """Pads to the global batch's length, as its labels are, by way of one empty dialogue."""
-    own, longest = tf.shape(turns)[1], tf.shape(batch["label"]["ids"][0])[1]
-    lengths = tf.concat([tf.cast(batch[DIALOGUE][LENGTH][0], tf.int32), [longest]], axis=0)
-    padded = tf.pad(turns, [[0, 1], [0, longest - own], [0, 0]])
-    embedded, mask, encoded, _ = stock(model, padded, {DIALOGUE: {LENGTH: [lengths]}})
-    return embedded[:-1], mask[:-1], encoded[:-1, :own], None
-
-
-def _dialogue_indices(stock: Any, batch: Any) -> None:
-    """Stock loops over the dialogues."""
-    places = Packing(batch[DIALOGUE][LENGTH][0]).places
-    batch[DIALOGUE]["indices"] = [tf.cast(places[:, 1], tf.int32)]
