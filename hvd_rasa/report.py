@@ -56,13 +56,15 @@ class Stopwatch:
 
     def as_json(self) -> dict[str, Any]:
         self._switch(self._component, self._phase)
+        self.account.peak_memory = peak_memory()
         components = {name: account.as_json() for name, account in self._accounts.items()}
         return {"peak_memory": peak_memory(), "components": components}
 
     def _switch(self, component: str, phase: str) -> None:
         now = time.perf_counter()
         self.account.seconds[self._phase] += now - self._since
-        self.account.peak_memory = peak_memory()
+        if component != self._component:
+            self.account.peak_memory = peak_memory()
         self._component, self._phase, self._since = component, phase, now
 
 

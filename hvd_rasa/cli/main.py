@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from hvd_rasa.cli import build_horovod
+from hvd_rasa.cli import build_horovod, plan
 from hvd_rasa.console import say
 from hvd_rasa.errors import HvdRasaError
 
@@ -12,9 +12,12 @@ from hvd_rasa.errors import HvdRasaError
 def main() -> int:
     parser = argparse.ArgumentParser(prog="hvd-rasa")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (build_horovod,):
+    for command in (build_horovod, plan):
         command.add_to(commands)
-    arguments = parser.parse_args()
+    arguments, others = parser.parse_known_args()
+    arguments.others = others
+    if others and "passes_on" not in arguments:
+        parser.error(f"unrecognized arguments: {' '.join(others)}")
     try:
         arguments.run(arguments)
     except HvdRasaError as error:

@@ -1,0 +1,153 @@
+"""Runs one Rasa command, stock or ours, on a fresh copy of a project, and measures it."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import random
+import re
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Callable, Sequence
+
+import psutil
+
+# Stock Rasa, with a clock on its epochs and a count of its updates.
+_TIMED_STOCK = """
+import json, sys, time
+from rasa.__main__ import main
+from rasa.utils.tensorflow.callback import RasaTrainingLogger as Logger
+def begin(self, epoch, logs=None): self.start = time.perf_counter()
+def end(self, epoch, logs=None, stock=Logger.on_epoch_end):
+    stock(self, epoch, logs)
+    row = [self.model.name, time.perf_counter() - self.start, int(self.model.optimizer.iterations)]
+    with open("epochs.jsonl", "a") as file: print(json.dumps(row), file=file)
+Logger.on_epoch_begin, Logger.on_epoch_end = begin, end
+main()
+"""
+_TIMEOUT = 2 * 3600
+Edit = Callable[[Path], None]
+
+
+@dataclass
+class Measured:
+    seconds: float
+    memory: int  # All processes together, with shared pages counted once.
+    largest_process: int
+    epochs: list[float] = field(default_factory=list)  # Of the DIETClassifier.
+    updates: int = 0
+    report: Any = None
+    scores: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def steady_epoch(self) -> float:
+        """The first includes tracing. The mean covers all sizes of the growing batch."""
+        return statistics.mean(self.epochs[1:])
+
+
+def copy_project(source: Path, folder: Path, edits: Sequence[Edit]) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    shutil.copytree(source, folder, copy_function=shutil.copyfile)
+    for path in [folder, *folder.rglob("*")]:
+        path.chmod(0o755 if path.is_dir() else 0o644)
+    for edit in edits:
+        edit(folder)
+
+
+def with_epochs(count: int) -> Edit:
+    def edit(folder: Path) -> None:
+        config = folder / "config.yml"
+        config.write_text(re.sub(r"epochs: \d+", f"epochs: {count}", config.read_text()))
+
+    return edit
+
+
+def without_entities(folder: Path) -> None:
+    for path in (folder / "data").rglob("*.yml"):
+        path.write_text(re.sub(r"\[([^]]+)\](\([^)]*\)|\{[^}]*\})", r"\1", path.read_text()))
+
+
+def with_a_tenth(folder: Path) -> None:
+    for path in (folder / "data").rglob("*.yml"):
+        lines = path.read_text().splitlines(keepends=True)
+        examples = [number for number, line in enumerate(lines) if re.match(r"\s{3,}- ", line)]
+        dropped = set(examples) - set(random.Random(0).sample(examples, len(examples) // 10))
+        # An intent's first example stays, so that none is empty.
+        dropped -= {number for number in examples if "examples:" in lines[number - 1]}
+        path.write_text("".join(line for n, line in enumerate(lines) if n not in dropped))
+
+
+def without_long_message(folder: Path) -> None:
+    (folder / "data/long.yml").unlink()
+
+
+def train(
+    folder: Path, command: Sequence[str], ranks: int, cores: Sequence[int], **settings: str
+) -> Measured:
+    """No `ranks` means stock."""
+    ours = ["horovodrun", "-np", str(ranks), "rasa"]
+    program = ours if ranks else [sys.executable, "-c", _TIMED_STOCK]
+    pinned = ["taskset", "-c", ",".join(map(str, cores))]
+    measured = _watch([*pinned, *program, *command], folder, HVD_RASA_REPORT="report.json", **settings)
+    if ranks:
+        measured.report = json.loads((folder / "report.json").read_text())
+        for rank in measured.report["ranks"]:
+            for name, component in rank["components"].items():
+                if name.startswith("DIET") and component["steps"]:
+                    measured.epochs, measured.updates = component["epoch_seconds"], component["steps"]
+    else:
+        rows = [json.loads(line) for line in (folder / "epochs.jsonl").read_text().splitlines()]
+        diet = _longest_diet(rows)
+        measured.epochs, measured.updates = [row[1] for row in diet], diet[-1][2]
+    return measured
+
+
+def _longest_diet(rows: list[Any]) -> list[Any]:
+    """A ResponseSelector's model has the same name, and fewer updates."""
+    fits: list[list[Any]] = []
+    for row in (row for row in rows if row[0] == "DIET"):
+        if not fits or row[2] <= fits[-1][-1][2]:
+            fits.append([])
+        fits[-1].append(row)
+    return max(fits, key=lambda fit: fit[-1][2])
+
+
+def score_nlu(folder: Path) -> dict[str, float]:
+    _watch(["rasa", "test", "nlu", "-u", "tests/nlu.yml", "--no-plot"], folder)
+    intents = json.loads((folder / "results/intent_report.json").read_text())
+    entities = json.loads((folder / "results/DIETClassifier_report.json").read_text())
+    return {
+        "intent accuracy": 100 * intents["accuracy"],
+        "entity F1": 100 * entities["micro avg"]["f1-score"],
+    }
+
+
+def score_stories(folder: Path) -> dict[str, float]:
+    _watch(["rasa", "test", "core", "-s", "tests/test_conversations.yml", "--no-plot"], folder)
+    stories = json.loads((folder / "results/story_report.json").read_text())["conversation_accuracy"]
+    return {"stories passed": stories["correct"], "stories": stories["total"]}
+
+
+def _watch(command: Sequence[str], folder: Path, **variables: str) -> Measured:
+    environment = {**os.environ, "RASA_TELEMETRY_ENABLED": "false", **variables}
+    environment.pop("HVD_RASA", None)
+    start, together, largest = time.perf_counter(), 0, 0
+    with open(folder / "log.txt", "a") as log:
+        limited = ["timeout", str(_TIMEOUT), *command]
+        process = psutil.Popen(limited, cwd=folder, env=environment, stdout=log, stderr=log)
+        while process.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                sizes = [child.memory_info() for child in process.children(recursive=True)]
+                shared = max((size.shared for size in sizes), default=0)
+                together = max(together, shared + sum(size.rss - size.shared for size in sizes))
+                largest = max([largest, *(size.rss for size in sizes)])
+            time.sleep(0.25)
+    if process.returncode:
+        raise SystemExit(f"A command failed with status {process.returncode}: see {log.name}")
+    return Measured(time.perf_counter() - start, together, largest)

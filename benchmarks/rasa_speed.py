@@ -1,0 +1,144 @@
+"""Stock Rasa and hvd-rasa on the same two cores. docs/benchmarks.md explains the measures.
+
+launch/with-env rasa python -m benchmarks.rasa_speed DATA OUT [CASE...]
+"""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import json
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, Callable, Sequence
+
+from benchmarks import rasa_runs as runs
+from benchmarks.rasa_runs import Edit, Measured
+
+_GIB = 2**30
+
+
+class Bench:
+    def __init__(self, data: Path, out: Path) -> None:
+        self._data, self._out = data, out
+        self._cores = sorted(os.sched_getaffinity(0))[:2]
+        self._results: dict[str, Any] = {"runs": {}, "figures": {}}
+
+    def train(
+        self,
+        name: str,
+        project: str,
+        ranks: int,
+        edits: Sequence[Edit] = (),
+        score: Callable[[Path], dict[str, float]] | None = None,
+        settings: dict[str, str] | None = None,
+        core: int = 0,
+    ) -> Measured:
+        folder = self._out / name
+        runs.copy_project(self._data / project, folder, edits)
+        command = ["train"] if project == "sara" else ["train", "nlu"]
+        cores = [self._cores[core]] if ranks == 1 else self._cores
+        measured = runs.train(folder, command, ranks, cores, **settings or {})
+        measured.scores = score(folder) if score else {}
+        self._results["runs"][name] = dataclasses.asdict(measured)
+        print(
+            f"  {name}: {measured.seconds:.0f} s, steady epoch {measured.steady_epoch:.2f} s, "
+            f"{measured.updates} updates, {measured.memory / _GIB:.2f} GiB",
+            *(f"{key} {value:.1f}" for key, value in measured.scores.items()),
+            sep=", ",
+            flush=True,
+        )
+        return measured
+
+    def figure(self, name: str, value: float, target: str) -> None:
+        print(f"{name}: {value:.2f} (target: {target})", flush=True)
+        self._results["figures"][name] = value
+        self.save()
+
+    def save(self) -> None:
+        (self._out / "results.json").write_text(json.dumps(self._results, indent=1))
+
+
+def hwu64(bench: Bench) -> None:
+    ours = bench.train("hwu64", "hwu64", 2, score=runs.score_nlu)
+    stock = bench.train("hwu64-stock", "hwu64", 0, score=runs.score_nlu)
+    bench.figure("hwu64, steady epoch", stock.steady_epoch / ours.steady_epoch, "7")
+    bench.figure("hwu64, whole command", stock.seconds / ours.seconds, "5")
+    bench.figure("hwu64, memory against stock's", ours.memory / stock.memory, "under 0.5")
+
+
+def sara(bench: Bench) -> None:
+    edits = [runs.with_epochs(10)]
+    ours = bench.train("sara", "sara", 2, edits, runs.score_stories)
+    stock = bench.train("sara-stock", "sara", 0, edits, runs.score_stories)
+    bench.figure("sara, whole command", stock.seconds / ours.seconds, "2.5")
+
+
+def no_crf(bench: Bench) -> None:
+    edits = [runs.with_epochs(3), runs.without_entities]
+    ours = bench.train("no-crf", "hwu64", 2, edits)
+    stock = bench.train("no-crf-stock", "hwu64", 0, edits)
+    bench.figure("hwu64 without entities, steady epoch", stock.steady_epoch / ours.steady_epoch, "2.5")
+
+
+def scaling(bench: Bench) -> None:
+    edits = [runs.with_epochs(4)]
+    one, two = (bench.train(f"ranks-{ranks}", "hwu64", ranks, edits) for ranks in (1, 2))
+    bench.figure("two ranks against one", one.steady_epoch / two.steady_epoch, "1.8")
+    with ThreadPoolExecutor(2) as pool:
+        both = pool.map(lambda n: bench.train(f"apart-{n}", "hwu64", 1, edits, core=n), (0, 1))
+        slower = max(run.steady_epoch for run in both)
+    bench.figure("two unconnected jobs against one", 2 * one.steady_epoch / slower, "none")
+    tenth = bench.train("tenth", "hwu64", 2, [*edits, runs.with_a_tenth])
+    preparation = [run.seconds - sum(run.epochs) for run in (two, tenth)]
+    bench.figure("ten times the examples, epoch", two.steady_epoch / tenth.steady_epoch, "at most 11")
+    bench.figure("ten times the examples, preparation", preparation[0] / preparation[1], "at most 11")
+
+
+def long_message(bench: Bench) -> None:
+    long = bench.train("long", "long_message", 2)
+    usual = bench.train("long-removed", "long_message", 2, [runs.without_long_message])
+    bench.figure("long_message, GiB in the largest rank", long.largest_process / _GIB, "under 2")
+    bench.figure("long_message, time against none", long.seconds / usual.seconds, "at most 1.2")
+
+
+def accuracy(bench: Bench) -> None:
+    bench.train("eight-ranks", "hwu64", 8, score=runs.score_nlu)
+    per_rank = {"HVD_RASA_BATCH_SIZE": "per-rank"}
+    bench.train("per-rank-batch", "hwu64", 4, score=runs.score_nlu, settings=per_rank)
+
+
+def options(bench: Bench) -> None:
+    """Each against the defaults, on `long_message`."""
+    for name, settings in {
+        "defaults": {},
+        "horovod-transport": {"HVD_RASA_TRANSPORT": "horovod"},
+        "compression": {"HVD_RASA_COMPRESSION": "bfloat16"},
+        "onednn": {"TF_ENABLE_ONEDNN_OPTS": "1"},
+        "xla": {"TF_XLA_FLAGS": "--tf_xla_auto_jit=2 --tf_xla_cpu_global_jit"},
+    }.items():
+        bench.train(name, "long_message", 2, [runs.with_epochs(2)], settings=settings)
+
+
+CASES = {
+    case.__name__: case for case in (hwu64, sara, no_crf, scaling, long_message, accuracy, options)
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="the folder that holds hwu64, sara, long_message")
+    parser.add_argument("out", type=Path, help="where projects are copied, and results.json goes")
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of: {', '.join(CASES)}")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.cases) - set(CASES):
+        parser.error(f"no such case: {', '.join(unknown)}")
+    bench = Bench(arguments.data, arguments.out.absolute())
+    for name in arguments.cases or CASES:
+        CASES[name](bench)
+        bench.save()
+
+
+if __name__ == "__main__":
+    main()
