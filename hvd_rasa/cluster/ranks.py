@@ -1,0 +1,78 @@
+"""`init()` for a user's own script: joins the job, and ties this rank's fate to the others'."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import sys
+import threading
+from typing import Any, NoReturn
+
+from hvd_rasa.cluster.devices import summarise
+from hvd_rasa.cluster.failure import describe
+from hvd_rasa.cluster.job import current_job
+from hvd_rasa.cluster.lockstep import Lockstep
+from hvd_rasa.console import say
+from hvd_rasa.errors import HvdRasaError
+
+
+def init() -> None:
+    """Joins the job. Call it on every rank, before TensorFlow computes anything."""
+    world()
+
+
+def rank() -> int:
+    """This process's number in the job, from 0."""
+    return world().rank
+
+
+def size() -> int:
+    """The number of ranks: 1 without a launcher."""
+    return world().size
+
+
+def local_rank() -> int:
+    """This process's number among the ranks of its host."""
+    init()
+    return current_job().host.rank
+
+
+@functools.lru_cache(maxsize=None)
+def world() -> Lockstep:
+    job = current_job()
+    ranks = Lockstep(job.world)
+    if ranks.size > 1:
+        sys.excepthook = _end_job
+        sys.exit = _exit
+        atexit.register(_leave, ranks)
+        if ranks.rank == 0:
+            say(summarise(job.devices))
+    return ranks
+
+
+def _end_job(kind: type, error: BaseException, traceback: Any) -> NoReturn:
+    current_job().failures.fail(describe(error))
+
+
+def _leave(ranks: Lockstep) -> None:
+    try:
+        ranks.meet("exiting")
+    except HvdRasaError as error:
+        current_job().failures.fail(str(error))
+
+
+class _FailingExit(SystemExit):
+    """Python has no hook for an uncaught SystemExit, but it does read `code` to get the status."""
+
+    @property
+    def code(self) -> Any:  # type: ignore[override]
+        code = self.args[0]
+        if sys._getframe().f_back is None:  # No caller is left, so nothing caught this.
+            status = code if isinstance(code, int) else 1
+            current_job().failures.fail(f"the script called sys.exit({code!r})", status)
+        return code
+
+
+def _exit(status: Any = None, /) -> NoReturn:
+    failing = status not in (None, 0) and threading.current_thread() is threading.main_thread()
+    raise (_FailingExit if failing else SystemExit)(status)
