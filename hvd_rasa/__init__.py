@@ -1,0 +1,37 @@
+"""Data-parallel training for Rasa and Keras, on Horovod. `docs/keras.md` explains these names."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+# Imported on first use, so that `import hvd_rasa` loads neither TensorFlow nor MPI.
+_HOMES = {
+    "DistributedOptimizer": "training.distributed_optimizer",
+    "HvdRasaError": "errors",
+    "LARS": "optimizers.lars",
+    "PolynomialDecayWithWarmup": "optimizers.schedules",
+    "SyncBatchNormalization": "replicas.batch_norm",
+    "broadcast": "optimizers.broadcasting",
+    "init": "cluster.ranks",
+    "local_rank": "cluster.ranks",
+    "rank": "cluster.ranks",
+    "shard": "replicas.sharded_input",
+    "size": "cluster.ranks",
+    "weighted": "replicas.weighting",
+}
+
+__all__ = [*_HOMES, "callbacks"]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "callbacks":
+        return importlib.import_module(f"{__name__}.callbacks")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -1,0 +1,53 @@
+"""Callbacks that start ranks together, check that they stay so, and stop them together."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from hvd_rasa import keras_compat
+from hvd_rasa.arguments import whole_number
+from hvd_rasa.callbacks.base import Callback, stock
+from hvd_rasa.cluster.ranks import world
+from hvd_rasa.errors import HvdRasaError
+from hvd_rasa.optimizers.broadcasting import broadcast
+from hvd_rasa.replicas.state import first_difference
+
+
+class Broadcast(Callback):
+    """Copies one rank's weights and optimizer state to all, before the first step."""
+
+    def __init__(self, root_rank: int = 0) -> None:
+        super().__init__()
+        self.root_rank = whole_number("root_rank", root_rank, 0)
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        # An unbuilt model is left to the distributed optimizer, which waits for its weights.
+        if any(world().allgather("broadcasting", bool(keras_compat.weights_of(self.model)))):
+            broadcast(self.model, root_rank=self.root_rank)
+
+
+class DriftCheck(Callback):
+    """Ends the job if the trainable weights differ between ranks at the end of an epoch."""
+
+    def __init__(self, every_epochs: int = 1) -> None:
+        super().__init__()
+        self.every_epochs = whole_number("every_epochs", every_epochs, 1)
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        if world().size == 1 or (epoch + 1) % self.every_epochs:
+            return
+        variables = self.model.trainable_variables
+        if difference := first_difference(world(), variables, (v.numpy() for v in variables)):
+            raise HvdRasaError(
+                f"Ranks have drifted apart by epoch {epoch + 1}: {difference}. Update every "
+                "weight through a DistributedOptimizer, and change rates on all ranks alike."
+            )
+
+
+class EarlyStopping(stock.EarlyStopping):
+    """Keras's EarlyStopping, on rank 0's value, so that all ranks stop and restore alike."""
+
+    def get_monitor_value(self, logs: Any) -> Any:
+        ranks = world()
+        value = super().get_monitor_value(logs) if ranks.rank == 0 else None
+        return ranks.broadcast("deciding whether to stop", value)

@@ -1,0 +1,16 @@
+"""The base of our callbacks."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from hvd_rasa.keras_compat import keras
+
+stock: Any = keras.callbacks
+
+
+class Callback(stock.Callback):
+    def __init__(self) -> None:
+        super().__init__()
+        # Spares Keras 2 from converting the logs after every batch.
+        self._supports_tf_logs = True

@@ -1,0 +1,74 @@
+"""Scales the learning rate with the cluster, gradually."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from hvd_rasa.arguments import non_negative, whole_number
+from hvd_rasa.callbacks.base import Callback
+from hvd_rasa.cluster.ranks import world
+from hvd_rasa.errors import HvdRasaError
+from hvd_rasa.keras_compat import rate_variable
+from hvd_rasa.optimizers.synchroniser import Synchroniser, synchronisers_of
+
+
+class LearningRateWarmup(Callback):
+    """Raises the rate in a line, update by update, from the optimizer's own to `scale` times that.
+
+    `scale` defaults to the number of ranks. `warmup_updates` overrides `warmup_epochs`.
+    """
+
+    def __init__(
+        self,
+        warmup_epochs: float = 1,
+        scale: float | None = None,
+        warmup_updates: int | None = None,
+    ) -> None:
+        super().__init__()
+        self.warmup_epochs = non_negative("warmup_epochs", warmup_epochs)
+        self.scale = None if scale is None else non_negative("scale", scale)
+        self.warmup_updates = warmup_updates
+        if warmup_updates is not None:
+            whole_number("warmup_updates", warmup_updates, 0)
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._started = False
+        if not synchronisers_of(self.model):
+            raise HvdRasaError("LearningRateWarmup needs a model with a DistributedOptimizer.")
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        if not self._started:  # Not before: a checkpoint may still be restored.
+            self._started = True
+            for synchroniser in synchronisers_of(self.model):
+                self._start(synchroniser)
+
+    def on_train_end(self, logs: Any = None) -> None:
+        for synchroniser in synchronisers_of(self.model):
+            synchroniser.ramp.stop()
+
+    def _start(self, synchroniser: Synchroniser) -> None:
+        variable = rate_variable(synchroniser.optimizer)
+        if variable is None:
+            raise HvdRasaError(
+                "LearningRateWarmup needs a constant learning_rate. Put the warm-up in the "
+                "schedule, as hvd_rasa.PolynomialDecayWithWarmup does."
+            )
+        mine = (float(variable.numpy()), int(synchroniser.optimizer.iterations.numpy()))
+        rate, done = world().broadcast("starting the warm-up", mine)
+        updates = self._updates(synchroniser.passes)
+        scale = world().size if self.scale is None else self.scale
+        if done <= updates:
+            # A resumed optimizer holds the rate of its last update, part of the way up.
+            first = rate / (1 + (scale - 1) * (done - 1) / updates) if done else rate
+            synchroniser.ramp.start(updates, first, first * scale)
+
+    def _updates(self, passes: int) -> int:
+        if self.warmup_updates is not None or not self.warmup_epochs:
+            return self.warmup_updates or 0
+        steps = world().allgather("counting batches", self.params.get("steps"))
+        if None in steps:
+            raise HvdRasaError(
+                "The length of an epoch is unknown: give LearningRateWarmup `warmup_updates`."
+            )
+        return math.ceil(self.warmup_epochs * math.ceil(max(steps) / passes))

@@ -1,0 +1,58 @@
+"""Keras's callbacks that write files, for rank 0 alone."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from pathlib import Path
+from typing import Any, Callable
+
+from hvd_rasa.callbacks.base import Callback, stock
+from hvd_rasa.cluster.ranks import rank
+from hvd_rasa.keras_compat import overriding
+
+
+class ModelCheckpoint(stock.ModelCheckpoint):
+    """Keras's ModelCheckpoint. Rank 0 writes, and a crash leaves no half-written file in place."""
+
+    def _save_model(self, *arguments: Any, **options: Any) -> None:
+        if rank() == 0:
+            method = "save_weights" if self.save_weights_only else "save"
+            with overriding(self.model, method, _atomic(getattr(self.model, method))):
+                super()._save_model(*arguments, **options)
+
+
+class TensorBoard(stock.TensorBoard):
+    """Keras's TensorBoard on rank 0, and a callback that does nothing on the others."""
+
+    def __new__(cls, *arguments: Any, **options: Any) -> Any:
+        return super().__new__(cls) if rank() == 0 else Callback()
+
+
+def _atomic(save: Callable[..., Any]) -> Callable[..., None]:
+    def save_and_move(filepath: str, **options: Any) -> None:
+        if "://" in str(filepath):  # An object store has no rename, and shows only whole files.
+            save(filepath, **options)
+            return
+        target = Path(filepath)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".saving-", dir=target.parent) as staging:
+            save(os.path.join(staging, target.name), **options)
+            # TensorFlow's format has several files. The one that names the others goes last.
+            for new in sorted(Path(staging).iterdir(), key=lambda p: (p.name == "checkpoint", p)):
+                final = target.parent / new.name
+                if new.is_dir() and final.exists():
+                    _replace_folder(new, final)
+                else:
+                    new.replace(final)
+
+    return save_and_move
+
+
+def _replace_folder(new: Path, final: Path) -> None:
+    """Moves the entries one by one, since the folder may hold the user's own files too."""
+    for entry in list(new.iterdir()):
+        if entry.is_dir() and (final / entry.name).exists():
+            _replace_folder(entry, final / entry.name)
+        else:
+            entry.replace(final / entry.name)

@@ -1,0 +1,213 @@
+"""Every difference between Keras 2.12 and Keras 3, and the private names of theirs that we use."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any, Callable, Iterator, Sequence
+
+import tensorflow as tf
+
+keras = tf.keras
+KERAS_3 = hasattr(keras, "ops")
+
+OPTIMIZER_TYPES = (
+    (keras.optimizers.Optimizer,)
+    if KERAS_3
+    else (keras.optimizers.Optimizer, keras.optimizers.legacy.Optimizer)
+)
+# The method of a model that `fit` and `evaluate` call once, after their last batch, for the logs.
+FINAL_LOGS = "_get_metrics_result_or_logs" if KERAS_3 else "_validate_and_get_metrics_result"
+# Keeps AutoGraph out of a function: ours say `tf.cond` where they mean it.
+unconverted = tf.autograph.experimental.do_not_convert
+
+
+def attach(target: Any, name: str, value: Any) -> None:
+    """Sets an attribute that Keras neither tracks nor saves. It hides a method of that name."""
+    vars(target)[name] = value
+
+
+@contextlib.contextmanager
+def overriding(target: Any, name: str, value: Any) -> Iterator[None]:
+    """`attach`, for the length of a block."""
+    before = vars(target).get(name)
+    attach(target, name, value)
+    try:
+        yield
+    finally:
+        if before is None:
+            del vars(target)[name]
+        else:
+            attach(target, name, before)
+
+
+def tf_variable(variable: Any) -> tf.Variable:
+    return variable if isinstance(variable, tf.Variable) else variable.value
+
+
+def variable_key(variable: Any) -> str:
+    return tf_variable(variable)._unique_id
+
+
+def variable_name(variable: Any) -> str:
+    return getattr(variable, "path", None) or variable.name
+
+
+def layers_of(model: Any) -> list[Any]:
+    """The model itself and every layer within it, at any depth."""
+    return list(model._flatten_layers())
+
+
+def weights_of(model: Any) -> list[Any]:
+    """Trainable or not, without metrics and random state. An unbuilt model has fewer, or none."""
+    if not isinstance(model, keras.layers.Layer):
+        return list(model.variables)
+    if not KERAS_3:
+        # Unlike `Model.weights`, these do not refuse an unbuilt model, nor reorder frozen layers.
+        layers = [x for x in layers_of(model) if not isinstance(x, keras.metrics.Metric)]
+        tallies = {id(v) for x in layers_of(model) for m in x._metrics for v in m.variables}
+        owned = [v for x in layers for v in (*x._trainable_weights, *x._non_trainable_weights)]
+        if model.built:
+            owned += model.weights  # Adds those of plain `tf.Module` members.
+        return list({id(v): v for v in owned if id(v) not in tallies}.values())
+    return list(model.weights)
+
+
+def inner_optimizer(optimizer: Any) -> Any:
+    """The optimizer within a LossScaleOptimizer, or else `optimizer` itself."""
+    scales_loss = isinstance(optimizer, keras.mixed_precision.LossScaleOptimizer)
+    return optimizer.inner_optimizer if scales_loss else optimizer
+
+
+def loss_scale_optimizer_types() -> list[type]:
+    public = keras.mixed_precision.LossScaleOptimizer
+    return [public] if KERAS_3 else public.__subclasses__()
+
+
+def _is_legacy(optimizer: Any) -> bool:
+    return not KERAS_3 and isinstance(optimizer, keras.optimizers.legacy.Optimizer)
+
+
+def is_built(optimizer: Any) -> bool:
+    inner = inner_optimizer(optimizer)
+    if KERAS_3:
+        return optimizer.built
+    return inner._hypers_created if _is_legacy(inner) else getattr(inner, "_built", False)
+
+
+def build_optimizer(optimizer: Any, variables: Sequence[Any]) -> None:
+    """Creates the optimizer's state now, outside any graph or control flow."""
+    inner = inner_optimizer(optimizer)
+    with tf.init_scope():
+        if _is_legacy(inner):
+            inner._create_all_weights(list(variables))
+        elif not is_built(optimizer):
+            optimizer.build(list(variables))
+
+
+def trained_by(optimizer: Any, candidates: Sequence[Any] = ()) -> list[Any]:
+    """The variables that an optimizer is built for, in order. Keras 2 keeps only their keys."""
+    inner = inner_optimizer(optimizer)
+    if KERAS_3:
+        return list(inner._trainable_variables)
+    by_key = {variable_key(variable): variable for variable in candidates}
+    keys = inner._slots if _is_legacy(inner) else getattr(inner, "_index_dict", {})
+    return [by_key[key] for key in keys if key in by_key]
+
+
+def optimizer_state(optimizer: Any) -> list[Any]:
+    """The step count, the slots, the learning rate and the loss scale."""
+    if KERAS_3:
+        return list(optimizer.variables)
+    inner = inner_optimizer(optimizer)
+    state = [inner.iterations, *inner.variables(), rate_variable(inner)]
+    if inner is not optimizer and optimizer.dynamic:
+        state += [optimizer._loss_scale.current_loss_scale, optimizer._loss_scale.counter]
+    return list({id(v): v for v in state if v is not None}.values())
+
+
+def rate_variable(optimizer: Any) -> Any:
+    """The variable that holds the learning rate, or None if the rate is a schedule."""
+    inner = inner_optimizer(optimizer)
+    rate = inner._get_hyper("learning_rate") if _is_legacy(inner) else inner._learning_rate
+    return rate if hasattr(rate, "assign") else None
+
+
+def update_method(optimizer: Any) -> str:
+    """The name of the method that updates one variable, given (gradient, variable, ...)."""
+    if KERAS_3:
+        return "update_step"
+    if _is_legacy(optimizer):
+        return "_resource_apply_dense"
+    return "_update_step_xla" if optimizer.jit_compile else "_update_step"
+
+
+def plain_apply(optimizer: Any) -> Callable[[Sequence[Any], Sequence[Any]], object]:
+    """The optimizer's own way to apply (gradients, variables), whatever is attached to it."""
+    kind = type(optimizer)
+    if KERAS_3:
+        return lambda gradients, variables: kind.apply(optimizer, list(gradients), list(variables))
+    return lambda gradients, variables: kind.apply_gradients(
+        optimizer, list(zip(gradients, variables))
+    )
+
+
+def keep_loss_scale_live(optimizer: Any) -> None:
+    """Keras 3 scales by a constant until it is built, and counts on a second trace to mend that.
+
+    We build outside the graph, so there is no second trace. The scale's variable is made early.
+    """
+    if not KERAS_3 or optimizer is inner_optimizer(optimizer) or optimizer.built:
+        return
+    with tf.init_scope():
+        scale = tf.Variable(float(optimizer.initial_scale), trainable=False)
+    build = optimizer.build
+
+    def build_on_scale(variables: Sequence[Any]) -> None:
+        build(variables)
+        attach(optimizer.dynamic_scale, "_value", scale)
+
+    attach(optimizer, "build", build_on_scale)
+    attach(optimizer, "scale_loss", lambda loss: keras.ops.multiply(loss, scale))
+
+
+def replace_moments(layer: Any, moments: Callable[[Any, Sequence[int], Any], Any]) -> None:
+    """Has a batch norm layer call `moments(inputs, axes, mask)`, which keeps the reduced axes."""
+
+    def in_keras_2(inputs: Any, axes: Sequence[int], keep_dims: bool, mask: Any = None) -> Any:
+        results = moments(inputs, axes, mask)
+        return results if keep_dims else [tf.squeeze(result, axes) for result in results]
+
+    def in_keras_3(inputs: Any, mask: Any) -> Any:
+        return in_keras_2(inputs, list(layer._reduction_axes), False, mask)
+
+    attach(layer, "_moments", in_keras_3 if KERAS_3 else in_keras_2)
+
+
+class PortableOptimizer(keras.optimizers.Optimizer):  # type: ignore[name-defined]
+    """A base for optimizers that run on both. They define `make_slots` and `update_variable`."""
+
+    def __init__(self, learning_rate: Any, **options: Any) -> None:
+        if not callable(learning_rate):
+            learning_rate = float(learning_rate)
+        if KERAS_3:
+            super().__init__(learning_rate=learning_rate, **options)
+        else:
+            super().__init__(**options)
+            self._learning_rate = self._build_learning_rate(learning_rate)
+
+    def build(self, variables: Sequence[Any]) -> None:
+        if not is_built(self):
+            super().build(variables)
+            self.make_slots(variables)
+            self._built = True
+
+    def update_step(self, gradient: Any, variable: Any, learning_rate: Any = None) -> None:
+        variable = tf_variable(variable)
+        rate = self.learning_rate if learning_rate is None else learning_rate
+        self.update_variable(gradient, variable, tf.cast(rate, variable.dtype))
+
+    def get_config(self) -> dict[str, Any]:
+        config = super().get_config()
+        if not KERAS_3:
+            config["learning_rate"] = self._serialize_hyperparameter(self._learning_rate)
+        return config

@@ -1,0 +1,1 @@
+"""Accumulation, the reduction of gradients, and LARS."""

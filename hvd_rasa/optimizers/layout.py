@@ -1,0 +1,58 @@
+"""Lays all gradients end to end, so that a pass is one addition and an update one collective."""
+
+from __future__ import annotations
+
+from typing import Any, Sequence
+
+import tensorflow as tf
+
+from hvd_rasa.errors import HvdRasaError
+from hvd_rasa.keras_compat import tf_variable, variable_key, variable_name
+
+
+class Layout:
+    def __init__(self, variables: Sequence[Any]) -> None:
+        self.variables = list({variable_key(v): v for v in variables}.values())
+        self._places = {variable_key(v): place for place, v in enumerate(self.variables)}
+        dtypes = [tf_variable(variable).dtype for variable in self.variables]
+        for variable, dtype in zip(self.variables, dtypes):
+            if not dtype.is_floating:
+                raise HvdRasaError(f"{variable_name(variable)} is {dtype.name}, not a float.")
+        self.dtype = tf.float64 if tf.float64 in dtypes else tf.float32
+
+    @property
+    def length(self) -> int:
+        return sum(_lengths(self.variables))
+
+    def arrange(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
+        """One gradient for each of our variables: dense, or None where this pass gave none."""
+        arranged: list[Any] = [None] * len(self.variables)
+        for gradient, variable in zip(gradients, variables):
+            place = self._places.get(variable_key(variable))
+            if place is None:
+                raise HvdRasaError(
+                    f"The optimizer was not built for {variable_name(variable)}. Call "
+                    "optimizer.build(variables) with all of them first, or use a new optimizer."
+                )
+            if gradient is not None:
+                dense = tf.cast(tf.convert_to_tensor(gradient), self.dtype)
+                dense = tf.ensure_shape(dense, variable.shape)
+                arranged[place] = dense if arranged[place] is None else arranged[place] + dense
+        return arranged
+
+    def join(self, arranged: Sequence[Any]) -> tf.Tensor:
+        parts = [
+            tf.zeros([length], self.dtype) if part is None else tf.reshape(part, [length])
+            for part, length in zip(arranged, _lengths(self.variables))
+        ]
+        return tf.concat(parts, 0)
+
+    def split(self, vector: tf.Tensor) -> list[tf.Tensor]:
+        return [
+            tf.cast(tf.reshape(part, variable.shape), tf_variable(variable).dtype)
+            for part, variable in zip(tf.split(vector, _lengths(self.variables)), self.variables)
+        ]
+
+
+def _lengths(variables: Sequence[Any]) -> list[int]:
+    return [tf_variable(variable).shape.num_elements() for variable in variables]

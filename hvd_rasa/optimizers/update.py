@@ -1,0 +1,68 @@
+"""One update by a plain Keras optimizer, which clips, decays and scales as it always does."""
+
+from __future__ import annotations
+
+from typing import Any, Mapping, Sequence
+
+import tensorflow as tf
+
+from hvd_rasa import keras_compat
+from hvd_rasa.keras_compat import tf_variable, variable_key
+
+
+def apply_update(
+    optimizer: Any, gradients: Sequence[Any], variables: Sequence[Any], used: Mapping[int, Any]
+) -> None:
+    """`used` says, by position, whether any rank had a gradient. The others certainly had.
+
+    Keras leaves a variable with no gradient alone, whereas zeros would move it by momentum and
+    decay. In a graph that is only known at run time.
+    """
+    inner = keras_compat.inner_optimizer(optimizer)
+    method = keras_compat.update_method(inner)
+    update_one = getattr(inner, method)
+    used_by_key = {variable_key(variables[place]): flag for place, flag in used.items()}
+
+    def update_if_used(gradient: Any, variable: Any, *rest: Any, **options: Any) -> Any:
+        def update() -> None:
+            update_one(gradient, variable, *rest, **options)
+
+        flag = used_by_key.get(variable_key(variable))
+        if flag is None:
+            return update_one(gradient, variable, *rest, **options)
+        tf.cond(flag, update, lambda: None)
+        return tf.no_op()
+
+    before = {place: tf_variable(variables[place]).read_value() for place in used}
+    with keras_compat.overriding(inner, method, update_if_used):
+        keras_compat.plain_apply(optimizer)(gradients, variables)
+    for place, value in before.items():  # Undoes weight decay and constraints.
+        variable = tf_variable(variables[place])
+        variable.assign(tf.where(used[place], variable, value))
+
+
+class RateRamp:
+    """Sets the learning rate before each update of a warm-up.
+
+    It is part of the update, since no callback runs within `steps_per_execution`, nor on a rank
+    that has run out of batches.
+    """
+
+    def __init__(self) -> None:
+        with tf.init_scope():
+            self._line = tf.Variable([-1, 0, 0], dtype=tf.float64, trainable=False)
+
+    def start(self, updates: int, first_rate: float, last_rate: float) -> None:
+        self._line.assign([updates, first_rate, last_rate])
+
+    def stop(self) -> None:
+        self.start(-1, 0, 0)
+
+    def set_rate(self, optimizer: Any) -> None:
+        rate = keras_compat.rate_variable(optimizer)
+        if rate is not None:
+            rate = tf_variable(rate)
+            updates, first, last = tf.unstack(self._line)
+            done = tf.cast(optimizer.iterations, tf.float64)
+            ramped = last - (last - first) * tf.math.divide_no_nan(updates - done, updates)
+            rate.assign(tf.where(done <= updates, tf.cast(ramped, rate.dtype), rate))

@@ -1,0 +1,90 @@
+"""Batch normalisation by the statistics of all ranks' examples."""
+
+from __future__ import annotations
+
+from typing import Any, Sequence
+
+import tensorflow as tf
+
+from hvd_rasa.cluster.ranks import size, world
+from hvd_rasa.keras_compat import keras, layers_of, replace_moments, unconverted
+from hvd_rasa.replicas.collectives import collectives
+from hvd_rasa.replicas.weighting import pass_weight
+
+
+def SyncBatchNormalization(*arguments: Any, **options: Any) -> Any:
+    """Keras's own BatchNormalization, synchronised over ranks. It is saved as the plain layer."""
+    layer = keras.layers.BatchNormalization(*arguments, **{**options, "synchronized": True})
+    synchronise_batch_norm(layer)
+    return layer
+
+
+def synchronise_batch_norm(model: Any) -> bool:
+    """Honours `synchronized=True` in a model or layer, and says whether any layer has it."""
+    layers = [layer for layer in _batch_norms(model) if layer.synchronized]
+    if size() > 1:
+        for layer in layers:
+            replace_moments(layer, _moments_over_ranks)
+    return any(layer.trainable for layer in layers)
+
+
+def average_moving_statistics(model: Any) -> None:
+    """Unsynchronised layers have each seen only this rank's examples."""
+    statistics = [
+        variable
+        for layer in _batch_norms(model)
+        if layer.built and layer.trainable and not layer.synchronized
+        for variable in (layer.moving_mean, layer.moving_variance)
+    ]
+    everyones = world().allgather("averaging batch norm", [v.numpy() for v in statistics])
+    for variable, *values in zip(statistics, *everyones):
+        variable.assign(sum(values) / len(values))
+
+
+def _batch_norms(model: Any) -> list[Any]:
+    return [x for x in layers_of(model) if isinstance(x, keras.layers.BatchNormalization)]
+
+
+@unconverted
+def _moments_over_ranks(inputs: Any, axes: Sequence[int], mask: Any) -> tuple[Any, Any]:
+    shape = [1 if axis in axes else length for axis, length in enumerate(inputs.shape)]
+
+    def total(values: tf.Tensor) -> tf.Tensor:
+        if mask is not None:
+            values = tf.where(tf.cast(mask, tf.bool)[..., None], values, tf.zeros((), values.dtype))
+        return tf.reduce_sum(values, axes, keepdims=True)
+
+    if mask is None:
+        positions = tf.reduce_prod(tf.gather(tf.shape(inputs, tf.int64), axes))
+        count = tf.fill(shape, tf.cast(positions, inputs.dtype))
+    else:
+        count = total(tf.ones_like(inputs))
+    mean = tf.math.divide_no_nan(total(inputs), count)
+    spread = total(tf.math.squared_difference(inputs, tf.stop_gradient(mean)))
+
+    # One collective carries the sums. In float64, squares about zero lose nothing that matters.
+    count, mean, spread = (tf.cast(x, tf.float64) for x in (count, mean, spread))
+    sums = tf.stack([count, count * mean, spread + count * tf.square(mean)])
+    count, first, second = tf.unstack(tf.reshape(_sum(tf.reshape(sums, [-1])), [3, *shape]))
+    mean = tf.math.divide_no_nan(first, count)
+    variance = tf.maximum(tf.math.divide_no_nan(second, count) - tf.square(mean), 0)
+    return tf.cast(mean, inputs.dtype), tf.cast(variance, inputs.dtype)
+
+
+def _sum(mine: tf.Tensor) -> tf.Tensor:
+    # A pass of weight zero gets no gradient, so it must not move the others' statistics.
+    counts = tf.cast(pass_weight().variable > 0, mine.dtype)
+
+    @tf.custom_gradient
+    def summed(values: tf.Tensor) -> Any:
+        def backward(upstream: tf.Tensor) -> tf.Tensor:
+            # The loss is the weighted sum of the ranks' losses, and the optimizer will multiply
+            # whatever comes back here by this rank's weight.
+            weight = tf.cast(pass_weight().for_backward_pass(), values.dtype)
+            part = tf.ensure_shape(tf.math.multiply_no_nan(upstream, weight), values.shape)
+            (everyones,) = collectives().sum("in a batch norm's backward pass", part)
+            return tf.math.divide_no_nan(everyones, weight)
+
+        return collectives().sum("in a batch norm's forward pass", values)[0], backward
+
+    return summed(tf.math.multiply_no_nan(mine, counts))

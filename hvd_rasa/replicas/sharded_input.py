@@ -1,0 +1,223 @@
+"""This rank's share of every global batch, as a `tf.data.Dataset`."""
+
+from __future__ import annotations
+
+import threading
+from typing import Any, Iterator
+
+import numpy as np
+import tensorflow as tf
+
+from hvd_rasa.arguments import whole_number
+from hvd_rasa.batching.columns import Column
+from hvd_rasa.batching.epochs import EpochPlan, shuffled
+from hvd_rasa.cluster.ranks import world
+from hvd_rasa.errors import HvdRasaError
+from hvd_rasa.keras_compat import attach, unconverted
+
+_SHUFFLE_BUFFER = 10_000
+_COUNTER = "_hvd_rasa_epochs"
+
+
+class EpochCounter:
+    """Each pass over a sharded dataset is the next epoch, unless `fit` says which it is."""
+
+    def __init__(self, first: int) -> None:
+        self.next = first
+        self._held: int | None = None
+        self._lock = threading.Lock()
+
+    def begin(self) -> int:
+        with self._lock:
+            epoch = self.next if self._held is None else self._held
+            self.next = epoch + 1
+            return epoch
+
+    def hold_at(self, epoch: int) -> None:
+        self._held = epoch
+
+    def release(self) -> None:
+        self._held = None
+
+
+def shard(
+    data: Any,
+    global_batch_size: int,
+    backward_passes_per_step: int = 1,
+    *,
+    shuffle: bool = True,
+    seed: int = 0,
+    initial_epoch: int = 0,
+    even: bool = False,
+) -> tf.data.Dataset:
+    """This rank's batches of `data`, which must be the same on all ranks.
+
+    `data` is an unbatched `tf.data.Dataset`, or arrays and lists of examples in tuples and dicts.
+    Each update's `global_batch_size` examples are divided among the ranks and their passes.
+    """
+    ranks = world()
+    passes = whole_number("backward_passes_per_step", backward_passes_per_step, 1)
+    if whole_number("global_batch_size", global_batch_size, 1) < ranks.size * passes:
+        raise HvdRasaError(
+            f"global_batch_size={global_batch_size} is too small: {ranks.size} ranks with "
+            f"backward_passes_per_step={passes} need at least {ranks.size * passes}."
+        )
+    plan = EpochPlan(ranks.rank, ranks.size, int(global_batch_size), passes, bool(even))
+    counter = EpochCounter(whole_number("initial_epoch", initial_epoch, 0))
+    seed = whole_number("seed", seed, 0)
+    kind: Any = _Stream if isinstance(data, tf.data.Dataset) else _Arrays
+    source = kind(data, plan, seed if shuffle else None)
+    ranks.require_same(
+        "sharding data",
+        global_batch_size=global_batch_size,
+        backward_passes_per_step=passes,
+        shuffle=bool(shuffle),
+        seed=seed,
+        initial_epoch=initial_epoch,
+        even=bool(even),
+        examples=source.examples,
+        data=source.fingerprint,
+    )
+    if source.examples is not None and source.examples < (1 if even else ranks.size):
+        raise HvdRasaError(f"{source.examples} examples are too few for {ranks.size} ranks.")
+
+    def one_epoch(_: tf.Tensor) -> tf.data.Dataset:
+        epoch = tf.numpy_function(lambda: np.int64(counter.begin()), [], tf.int64)
+        return source.batches(tf.ensure_shape(epoch, []))
+
+    dataset = tf.data.Dataset.range(1).flat_map(unconverted(one_epoch))
+    if source.examples is not None:
+        dataset = dataset.apply(tf.data.experimental.assert_cardinality(plan.count(source.examples)))
+    attach(dataset, _COUNTER, counter)
+    return dataset
+
+
+def epoch_counter_of(data: Any) -> EpochCounter | None:
+    """The counter of the sharded dataset behind `data`, if one pass over `data` is one epoch."""
+    if isinstance(data, tf.data.Dataset):
+        for stage in _stages(data):
+            if "Repeat" in type(stage).__name__:
+                break
+            if hasattr(stage, _COUNTER):
+                return getattr(stage, _COUNTER)
+    return None
+
+
+def _stages(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
+    yield dataset
+    for source in dataset._inputs():
+        yield from _stages(source)
+
+
+class _Arrays:
+    """Each rank collates only its own examples."""
+
+    def __init__(self, data: Any, plan: EpochPlan, seed: int | None) -> None:
+        self._plan, self._seed = plan, seed
+        self._structure = _as_columns(data)
+        self._columns = tf.nest.flatten(self._structure)
+        counts = [len(column) for column in self._columns]
+        if len(set(counts)) != 1:
+            raise HvdRasaError(f"shard() needs as many examples in each column, but got {counts}.")
+        self.examples = counts[0]
+        self.fingerprint = [column.fingerprint() for column in self._columns]
+        lengths = [column.lengths for column in self._columns if column.lengths is not None]
+        self._lengths = sum(lengths, np.zeros(self.examples, np.int64))
+
+    def batches(self, epoch: tf.Tensor) -> tf.data.Dataset:
+        return _parts(self._planned, epoch).map(unconverted(self._collate))
+
+    def _planned(self, epoch: int) -> list[np.ndarray]:
+        order = np.arange(self.examples)
+        if self._seed is not None:
+            order = shuffled(self.examples, self._seed, int(epoch))
+        return self._plan.epoch(order, self._lengths)
+
+    def _collate(self, examples: tf.Tensor) -> Any:
+        columns = self._columns
+
+        def collate(examples: np.ndarray) -> Any:
+            arrays = [column.collate(examples) for column in columns]
+            return arrays if len(arrays) > 1 else arrays[0]
+
+        dtypes = [tf.as_dtype(column.dtype) for column in columns]
+        tensors = tf.numpy_function(collate, [examples], dtypes)
+        for tensor, column in zip(tensors, columns):
+            tensor.set_shape([None, *column.shape])
+        return tf.nest.pack_sequence_as(self._structure, tensors)
+
+
+def _as_columns(data: Any) -> Any:
+    if isinstance(data, dict):
+        return {name: _as_columns(value) for name, value in data.items()}
+    if isinstance(data, tuple):
+        members = [_as_columns(value) for value in data]
+        return type(data)(*members) if hasattr(data, "_fields") else tuple(members)
+    if isinstance(data, tf.RaggedTensor):
+        data = list(data.numpy())
+    return Column(data)
+
+
+class _Stream:
+    """Every rank reads every example, and keeps its own."""
+
+    def __init__(self, dataset: tf.data.Dataset, plan: EpochPlan, seed: int | None) -> None:
+        self._dataset, self._plan, self._seed = dataset, plan, seed
+        count = int(dataset.cardinality())
+        self.examples = count if count >= 0 else None
+        shuffles = [stage for stage in _stages(dataset) if "Shuffle" in type(stage).__name__]
+        seeds = [(int(stage._seed), int(stage._seed2)) for stage in shuffles]
+        if (0, 0) in seeds and plan.ranks > 1:
+            raise HvdRasaError(
+                "The dataset is shuffled without a seed, so ranks would read it in different "
+                "orders. Leave shuffling to shard(), and give list_files shuffle=False."
+            )
+        self.fingerprint = f"shuffled with the seeds {seeds}"
+
+    def batches(self, epoch: tf.Tensor) -> tf.data.Dataset:
+        dataset, size = self._dataset, self._plan.global_batch_size
+        if self._seed is not None:
+            dataset = _shuffle(dataset, self._seed, epoch)
+        specs = tf.nest.flatten(dataset.element_spec)
+        padded = all(isinstance(spec, tf.TensorSpec) for spec in specs) and not all(
+            spec.shape.is_fully_defined() for spec in specs
+        )
+        dataset = dataset.padded_batch(size) if padded else dataset.batch(size)
+        return dataset.flat_map(unconverted(self._share))
+
+    def _share(self, *members: Any) -> tf.data.Dataset:
+        batch = members if isinstance(self._dataset.element_spec, tuple) else members[0]
+        count = tf.shape(tf.nest.flatten(batch)[0])[0]
+
+        def take(positions: tf.Tensor) -> Any:
+            return tf.nest.map_structure(lambda column: tf.gather(column, positions), batch)
+
+        return _parts(lambda n: self._plan.step(np.zeros(n)), count).map(unconverted(take))
+
+
+def _shuffle(dataset: tf.data.Dataset, seed: int, epoch: tf.Tensor) -> tf.data.Dataset:
+    """`Dataset.shuffle` would mix in TensorFlow's global seed, which may differ between ranks."""
+    variant = tf.raw_ops.ShuffleDataset(
+        input_dataset=tf.data.experimental.to_variant(dataset),
+        buffer_size=_SHUFFLE_BUFFER,
+        seed=seed,
+        seed2=epoch + 1,  # Two zeros would mean no seed.
+        reshuffle_each_iteration=False,
+        **dataset._flat_structure,
+    )
+    return tf.data.experimental.from_variant(variant, dataset.element_spec)
+
+
+def _parts(plan: Any, argument: tf.Tensor) -> tf.data.Dataset:
+    """A dataset of the index arrays that `plan(argument)` lists."""
+
+    def flat_plan(value: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        parts = plan(value)
+        bounds = np.cumsum([0, *map(len, parts)], dtype=np.int64)
+        return np.concatenate([np.zeros(0, np.int64), *parts]), bounds
+
+    indices, bounds = tf.numpy_function(flat_plan, [argument], [tf.int64, tf.int64])
+    indices.set_shape([None])
+    bounds.set_shape([None])
+    spans = tf.data.Dataset.from_tensor_slices((bounds[:-1], bounds[1:]))
+    return spans.map(unconverted(lambda start, stop: indices[start:stop]))

@@ -1,0 +1,1 @@
+"""Connects an optimizer and `model.fit` to the other ranks."""
