@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,7 +22,9 @@ class EpochPlan:
     def step(self, lengths: np.ndarray) -> list[np.ndarray]:
         """This rank's batches, as positions in a global batch, each of similar lengths."""
         parts = np.array_split(deal(lengths, self.ranks)[self.rank], self.passes)
-        return [part for part in parts if self.even or len(part)]
+        if self.even:  # A pass that is empty on all ranks would give batch norm no statistics.
+            return parts[: math.ceil(len(lengths) / self.ranks)]
+        return [part for part in parts if len(part)]
 
     def epoch(self, order: np.ndarray, lengths: np.ndarray) -> list[np.ndarray]:
         """This rank's batches of example numbers, when examples are taken in `order`."""

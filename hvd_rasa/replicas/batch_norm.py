@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+import contextlib
+from typing import Any, Iterator, Sequence
 
 import tensorflow as tf
 
 from hvd_rasa.cluster.ranks import size, world
-from hvd_rasa.keras_compat import keras, layers_of, replace_moments, unconverted
+from hvd_rasa.keras_compat import keras, layers_of, replace_moments, tf_variable, unconverted
 from hvd_rasa.replicas.collectives import collectives
 from hvd_rasa.replicas.weighting import pass_weight
 
@@ -30,15 +31,34 @@ def synchronise_batch_norm(model: Any) -> bool:
 
 def average_moving_statistics(model: Any) -> None:
     """Unsynchronised layers have each seen only this rank's examples."""
-    statistics = [
+    statistics = _local_statistics(model)
+    everyones = world().allgather("averaging batch norm", [v.numpy() for v in statistics])
+    for variable, *values in zip(statistics, *everyones):
+        variable.assign(sum(values) / len(values))
+
+
+@contextlib.contextmanager
+def keeping_statistics_if(empty: tf.Tensor, model: Any) -> Iterator[None]:
+    """The mean of an empty batch is NaN, and would stay in a moving average for ever."""
+    variables = [tf_variable(variable) for variable in _local_statistics(model)]
+    before = [variable.read_value() for variable in variables]
+
+    def restore() -> None:
+        for variable, value in zip(variables, before):
+            variable.assign(value)
+
+    yield
+    if variables:
+        tf.cond(empty, restore, lambda: None)
+
+
+def _local_statistics(model: Any) -> list[Any]:
+    return [
         variable
         for layer in _batch_norms(model)
         if layer.built and layer.trainable and not layer.synchronized
         for variable in (layer.moving_mean, layer.moving_variance)
     ]
-    everyones = world().allgather("averaging batch norm", [v.numpy() for v in statistics])
-    for variable, *values in zip(statistics, *everyones):
-        variable.assign(sum(values) / len(values))
 
 
 def _batch_norms(model: Any) -> list[Any]:

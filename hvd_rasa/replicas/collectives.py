@@ -50,15 +50,28 @@ def on_host(function: Callable[..., Any], inputs: Sequence[Any], dtypes: Sequenc
 
 
 def _in_order(make: Callable[[], Sequence[tf.Tensor]]) -> Sequence[tf.Tensor]:
-    """Collectives are matched by order, which TensorFlow does not keep in every backward graph."""
+    """Collectives are matched by order, which TensorFlow keeps only between uses of a variable.
+
+    The counter orders them across `tf.cond` and nested functions. A backward graph does not keep
+    even that order, so there each one waits for the last.
+    """
     if tf.executing_eagerly():
         return make()
     refuse_xla()
     graph = tf.compat.v1.get_default_graph()
     with tf.control_dependencies(getattr(graph, "_hvd_rasa_last", [])):
+        before = _calls().assign_add(1, read_value=False)
+    with tf.control_dependencies([before]):
         results = make()
-    attach(graph, "_hvd_rasa_last", [results[0].op])
+    with tf.control_dependencies(results):
+        attach(graph, "_hvd_rasa_last", [_calls().assign_add(1, read_value=False)])
     return results
+
+
+@functools.lru_cache(maxsize=None)
+def _calls() -> tf.Variable:
+    with tf.init_scope():
+        return tf.Variable(0, dtype=tf.int64, trainable=False)
 
 
 class Collectives:
@@ -134,8 +147,6 @@ class HorovodCollectives(Collectives):
         super().__init__(ranks)
         ranks.meet("starting Horovod")
         self._hvd = horovod()
-        with tf.init_scope():
-            self._calls = tf.Variable(0, dtype=tf.int64, trainable=False)
 
     def sum(self, doing: str, *vectors: tf.Tensor) -> list[tf.Tensor]:
         allreduce = functools.partial(self._hvd.mpi_ops._allreduce, op=self._hvd.Sum)
@@ -154,12 +165,8 @@ class HorovodCollectives(Collectives):
         """Horovod matches by name. With the name of the eager op, any trace matches any other."""
 
         def make() -> list[tf.Tensor]:
-            # The counter makes the op stateful, which orders it across nested graphs too.
-            with tf.name_scope("collective"), tf.control_dependencies([self._calls.assign_add(1)]):
-                result = operation(vector, name=name, ignore_name_scope=True)
-            with tf.control_dependencies([result]):
-                self._calls.assign_add(1)
-            return [result]
+            with tf.name_scope("collective"):
+                return [operation(vector, name=name, ignore_name_scope=True)]
 
         return _in_order(make)[0]
 

@@ -11,7 +11,7 @@ import tensorflow as tf
 from hvd_rasa import keras_compat
 from hvd_rasa.arguments import invalid, whole_number
 from hvd_rasa.cluster.job import current_job
-from hvd_rasa.cluster.ranks import size
+from hvd_rasa.cluster.ranks import size, world
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.keras_compat import attach, keras, unconverted
 from hvd_rasa.optimizers.synchroniser import (
@@ -37,7 +37,6 @@ def DistributedOptimizer(
     It gains `flush()`, and a `weight=` argument to `apply_gradients`.
     """
     passes = whole_number("backward_passes_per_step", backward_passes_per_step, 1)
-    ranks = size()
     if compression is None:
         compression = current_job().settings.compression
     if not isinstance(compression, str) or compression not in _COMPRESSIONS:
@@ -53,7 +52,9 @@ def DistributedOptimizer(
         raise HvdRasaError("This optimizer is distributed already. Make a new one.")
     if getattr(inner, "gradient_accumulation_steps", None):
         raise HvdRasaError("Use backward_passes_per_step in place of gradient_accumulation_steps.")
-    if ranks > 1:
+    if size() > 1:
+        doing = "making a distributed optimizer"
+        world().require_same(doing, backward_passes_per_step=passes, compression=compression)
         collectives()
 
     _extend_keras()

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.keras_compat import attach, keras, overriding
+from hvd_rasa.replicas.batch_norm import keeping_statistics_if
 from hvd_rasa.replicas.weighting import pass_weight
 
 # Keras's other losses give one value for each position of an example.
@@ -33,7 +34,7 @@ class WeighedStep:
         examples = _count_examples(data)
         self.examples.assign_add(examples)
         model = self._model
-        with pass_weight().of(examples):
+        with pass_weight().of(examples), keeping_statistics_if(tf.equal(examples, 0), model):
             if not _averages_over_positions(getattr(model, "loss", None)):
                 return self._train_step(data)
             with overriding(model, "compute_loss", _counting_positions(model.compute_loss)):
