@@ -73,7 +73,9 @@ class Synchroniser:
         self._prepare(variables)
         weight = pass_weight().for_optimizer()
         if self._ranks.size == self.passes == 1:
-            tf.cond(weight > 0, lambda: self._apply(gradients, variables, {}), lambda: None)
+            # Dense, as on several ranks: Keras 3 squares a repeated row's parts one by one.
+            dense = [None if g is None else tf.convert_to_tensor(g) for g in gradients]
+            tf.cond(weight > 0, lambda: self._apply(dense, variables, {}), lambda: None)
             return
 
         arranged = self._layout.arrange(gradients, variables)

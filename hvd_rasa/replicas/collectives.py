@@ -13,7 +13,6 @@ from hvd_rasa.cluster.job import current_job, horovod
 from hvd_rasa.cluster.lockstep import Lockstep
 from hvd_rasa.cluster.ranks import world
 from hvd_rasa.errors import HvdRasaError
-from hvd_rasa.keras_compat import attach
 
 
 def refuse_strategy() -> None:
@@ -64,7 +63,7 @@ def _in_order(make: Callable[[], Sequence[tf.Tensor]]) -> Sequence[tf.Tensor]:
     with tf.control_dependencies([before]):
         results = make()
     with tf.control_dependencies(results):
-        attach(graph, "_hvd_rasa_last", [_calls().assign_add(1, read_value=False)])
+        graph._hvd_rasa_last = [_calls().assign_add(1, read_value=False)]
     return results
 
 

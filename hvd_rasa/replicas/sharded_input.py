@@ -87,7 +87,9 @@ def shard(
 
     dataset = tf.data.Dataset.range(1).flat_map(unconverted(one_epoch))
     if source.examples is not None:
-        dataset = dataset.apply(tf.data.experimental.assert_cardinality(plan.count(source.examples)))
+        dataset = dataset.apply(
+            tf.data.experimental.assert_cardinality(plan.count(source.examples))
+        )
     attach(dataset, _COUNTER, counter)
     return dataset
 

@@ -17,9 +17,7 @@ _DIRECTIONS = np.random.RandomState(0).standard_normal((1021, 4))
 
 
 def require_same_shapes(ranks: Lockstep, variables: Sequence[Any]) -> None:
-    mine = [
-        (f"{tf_variable(v).dtype.name}{list(v.shape)}", variable_name(v)) for v in variables
-    ]
+    mine = [(f"{tf_variable(v).dtype.name}{list(v.shape)}", variable_name(v)) for v in variables]
     everyones = ranks.allgather("comparing models", mine)
     for rank, theirs in enumerate(everyones):
         for first, other in zip_longest(everyones[0], theirs, fillvalue=("no", "more variables")):

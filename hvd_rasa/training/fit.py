@@ -132,7 +132,9 @@ class _KeepTogether(Callback):
             self.model.stop_training = True
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        self.model.stop_training = any(world().allgather("ending an epoch", self.model.stop_training))
+        self.model.stop_training = any(
+            world().allgather("ending an epoch", self.model.stop_training)
+        )
 
     def on_train_end(self, logs: Any = None) -> None:
         """Early stopping may have restored the best weights on one rank only."""
