@@ -26,6 +26,10 @@ def attach(target: Any, name: str, value: Any) -> None:
     vars(target)[name] = value
 
 
+def detach(target: object, name: str) -> None:
+    del target.__dict__[name]
+
+
 @contextlib.contextmanager
 def overriding(target: Any, name: str, value: Any) -> Iterator[None]:
     """`attach`, for the length of a block."""
@@ -35,7 +39,7 @@ def overriding(target: Any, name: str, value: Any) -> Iterator[None]:
         yield
     finally:
         if before is None:
-            del vars(target)[name]
+            detach(target, name)
         else:
             attach(target, name, before)
 

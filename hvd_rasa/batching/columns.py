@@ -51,7 +51,7 @@ class Column:
         shape = (len(rows), *np.max([least, *(row.shape for row in rows)], axis=0))
         batch = np.full(shape, b"" if self.dtype == object else 0, self.dtype)
         for place, row in enumerate(rows):
-            batch[(place, *map(slice, row.shape))] = row
+            batch[place][tuple(map(slice, row.shape))] = row
         return batch
 
     def fingerprint(self) -> str:

@@ -10,7 +10,7 @@ import numpy as np
 from hvd_rasa.callbacks.base import Callback
 from hvd_rasa.cluster.ranks import world
 from hvd_rasa.errors import HvdRasaError
-from hvd_rasa.keras_compat import FINAL_LOGS, attach, variable_key
+from hvd_rasa.keras_compat import FINAL_LOGS, attach, detach, variable_key
 
 
 class ExactMetrics(Callback):
@@ -39,11 +39,11 @@ class ExactMetrics(Callback):
         if self._fitting:
             self._states.setdefault("", _State(self.model))
             return
-        model = self.model
+        model: Any = self.model
 
         def final_logs(logs: Any) -> Any:
             """What a callback changes does not reach the result of `evaluate`, but this does."""
-            del vars(model)[FINAL_LOGS]
+            detach(model, FINAL_LOGS)
             logs = dict(getattr(model, FINAL_LOGS)(logs))
             _combine(logs, {"": _State(model)})
             return logs
@@ -69,7 +69,7 @@ class _State:
         self._variables = list(variables.values())
         self.values = [variable.numpy() for variable in self._variables]
 
-    def results(self, values: list[np.ndarray]) -> dict[str, Any]:
+    def results(self, values: list[Any]) -> dict[str, Any]:
         current = [variable.numpy() for variable in self._variables]
         for variable, value in zip(self._variables, values):
             variable.assign(value)

@@ -114,7 +114,9 @@ class Synchroniser:
 
     def _tally(self, present: Sequence[bool], tally: Tally) -> tf.Tensor:
         dtype = self._layout.dtype
-        flags = tf.constant(np.array(present or [0] * len(self._layout.variables), float), dtype)
+        flags = tf.constant(
+            np.array(present or [False] * len(self._layout.variables), float), dtype
+        )
         return tf.concat([flags, tf.stack([tf.cast(number, dtype) for number in tally])], 0)
 
     def _nothing(self) -> tuple[tf.Tensor, tf.Tensor]:

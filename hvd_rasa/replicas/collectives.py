@@ -164,8 +164,10 @@ class HorovodCollectives(Collectives):
         """Horovod matches by name. With the name of the eager op, any trace matches any other."""
 
         def make() -> list[tf.Tensor]:
+            # Given a constant, the graph optimiser would run the op itself, on this rank alone.
+            opaque = tf.slice(vector, [tf.minimum(_calls(), 0)], tf.constant([-1], tf.int64))
             with tf.name_scope("collective"):
-                return [operation(vector, name=name, ignore_name_scope=True)]
+                return [operation(opaque, name=name, ignore_name_scope=True)]
 
         return _in_order(make)[0]
 
