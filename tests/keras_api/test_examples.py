@@ -1,0 +1,37 @@
+import re
+import sys
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests.ranks import CHECKOUT, run, run_script
+
+pytestmark = pytest.mark.slow
+RESNET = CHECKOUT / "examples/resnet/train.py"
+
+
+def accuracy(done):
+    return float(re.findall(r"test accuracy ([\d.]+)", done.succeeded().output)[-1])
+
+
+def test_the_resnet_learns_digits_on_two_ranks():
+    assert accuracy(run_script(2, RESNET)) >= 0.97
+
+
+def test_the_resnet_reads_a_folder_of_images(tmp_path):
+    random = np.random.default_rng(0)
+    for channel, name in enumerate(["red ones", "vertès"]):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "notes.txt").write_text("not an image")
+        for number in range(20):
+            pixels = random.integers(0, 60, (9 + number, 12, 3), dtype=np.uint8)
+            pixels[..., channel] += 190
+            Image.fromarray(pixels).save(tmp_path / name / f"{number}.{['png', 'JPG'][number % 2]}")
+    options = ["--images", tmp_path, "--image-size", 8, "--batch-size", 8, "--epochs", 10]
+    assert accuracy(run([sys.executable, RESNET, *options])) == 1
+
+
+def test_the_fit_example_learns_digits_on_two_ranks(tmp_path):
+    assert accuracy(run_script(2, CHECKOUT / "examples/keras_fit.py", cwd=tmp_path)) >= 0.9
+    assert [path.name for path in tmp_path.iterdir()] == ["digits.weights.h5"]

@@ -1,0 +1,93 @@
+"""What needs no launcher: imports, arguments and saving."""
+
+import sys
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import hvd_rasa
+from hvd_rasa.keras_compat import KERAS_3
+from tests.ranks import run
+
+keras = tf.keras
+
+
+def test_importing_the_package_loads_nothing_heavy():
+    script = "import sys, hvd_rasa; assert not {'numpy', 'tensorflow', 'mpi4py'} & set(sys.modules)"
+    run([sys.executable, "-c", script]).succeeded()
+
+
+def test_without_a_launcher_there_is_one_rank():
+    hvd_rasa.init()
+    assert (hvd_rasa.rank(), hvd_rasa.local_rank(), hvd_rasa.size()) == (0, 0, 1)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: hvd_rasa.DistributedOptimizer("sgd", 0), "backward_passes_per_step=0"),
+        (lambda: hvd_rasa.DistributedOptimizer("sgd", 1.5), "backward_passes_per_step=1.5"),
+        (lambda: hvd_rasa.DistributedOptimizer("sgd", compression="zip"), "compression='zip'"),
+        (lambda: hvd_rasa.DistributedOptimizer("nothing"), "optimizer='nothing'"),
+        (lambda: hvd_rasa.DistributedOptimizer(hvd_rasa.DistributedOptimizer("sgd")), "already"),
+        (lambda: hvd_rasa.weighted(-1), "weight=-1"),
+        (lambda: hvd_rasa.broadcast(keras.Sequential()), "no weights"),
+        (lambda: hvd_rasa.broadcast([tf.Variable(1.0)], root_rank=1), "root_rank=1"),
+        (lambda: hvd_rasa.shard(np.zeros(9), 2, 3), "global_batch_size=2 is too small"),
+        (lambda: hvd_rasa.shard((np.zeros(9), np.zeros(8)), 2), r"\[9, 8\]"),
+        (lambda: hvd_rasa.shard([], 2), "no examples"),
+        (lambda: hvd_rasa.LARS(momentum=1), "momentum=1"),
+        (lambda: hvd_rasa.PolynomialDecayWithWarmup(1, 5, 5), "total_updates=5"),
+        (lambda: hvd_rasa.callbacks.LearningRateWarmup(-1), "warmup_epochs=-1"),
+    ],
+)
+def test_a_bad_argument_is_named(call, message):
+    with pytest.raises(hvd_rasa.HvdRasaError, match=message):
+        call()
+
+
+def small_model(optimizer, loss="mse"):
+    layers = [keras.Input([2]), keras.layers.Dense(2), hvd_rasa.SyncBatchNormalization()]
+    model = keras.Sequential(layers)
+    model.compile(optimizer, loss)
+    return model
+
+
+def test_an_active_strategy_is_refused():
+    optimizer = hvd_rasa.DistributedOptimizer("sgd")
+    with tf.distribute.OneDeviceStrategy("/cpu:0").scope():
+        with pytest.raises(hvd_rasa.HvdRasaError, match="OneDeviceStrategy"):
+            hvd_rasa.DistributedOptimizer("sgd")
+        with pytest.raises(hvd_rasa.HvdRasaError, match="OneDeviceStrategy"):
+            optimizer.apply_gradients([(tf.constant(1.0), tf.Variable(1.0))])
+
+
+def test_a_summed_loss_is_refused():
+    loss = keras.losses.MeanSquaredError(reduction="sum")
+    model = small_model(hvd_rasa.DistributedOptimizer("sgd", 2), loss)
+    with pytest.raises(hvd_rasa.HvdRasaError, match="reduction='sum'"):
+        model.fit(np.eye(2), np.eye(2), verbose=0)
+
+
+LOAD_WITHOUT_US = """
+import sys
+sys.modules["hvd_rasa"] = sys.modules["horovod"] = None
+import numpy as np, tensorflow as tf
+for path in sys.argv[2:]:
+    model = tf.keras.models.load_model(path)
+    np.testing.assert_allclose(model(np.eye(2)), np.load(sys.argv[1]), atol=1e-6)
+    model.train_on_batch(np.eye(2), np.eye(2))
+    assert int(model.optimizer.iterations.numpy()) == 3, path
+"""
+
+
+@pytest.mark.slow
+def test_a_saved_model_loads_and_trains_in_plain_keras(tmp_path):
+    model = small_model(hvd_rasa.DistributedOptimizer("adam", 2))
+    paths = [str(tmp_path / name) for name in (["m.keras"] if KERAS_3 else ["m.h5", "m"])]
+    data = np.random.default_rng(0).normal(size=(6, 2))
+    saving = [hvd_rasa.callbacks.ModelCheckpoint(path) for path in paths]
+    model.fit(data, data, batch_size=2, callbacks=saving, verbose=0)
+    np.save(tmp_path / "outputs.npy", model(np.eye(2)))
+    run([sys.executable, "-c", LOAD_WITHOUT_US, tmp_path / "outputs.npy", *paths]).succeeded()
