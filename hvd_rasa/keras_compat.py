@@ -6,6 +6,7 @@ import contextlib
 from typing import Any, Callable, Iterator, Sequence
 
 import tensorflow as tf
+from tensorflow.python.saved_model import save_context
 
 keras = tf.keras
 KERAS_3 = hasattr(keras, "ops")
@@ -42,6 +43,10 @@ def overriding(target: Any, name: str, value: Any) -> Iterator[None]:
             detach(target, name)
         else:
             attach(target, name, before)
+
+
+def is_tracing_for_export() -> bool:
+    return save_context.in_save_context()
 
 
 def tf_variable(variable: Any) -> tf.Variable:

@@ -8,7 +8,14 @@ from typing import Any, Iterator, Sequence
 import tensorflow as tf
 
 from hvd_rasa.cluster.ranks import size, world
-from hvd_rasa.keras_compat import keras, layers_of, replace_moments, tf_variable, unconverted
+from hvd_rasa.keras_compat import (
+    is_tracing_for_export,
+    keras,
+    layers_of,
+    replace_moments,
+    tf_variable,
+    unconverted,
+)
 from hvd_rasa.replicas.collectives import collectives
 from hvd_rasa.replicas.weighting import pass_weight
 
@@ -92,6 +99,8 @@ def _moments_over_ranks(inputs: Any, axes: Sequence[int], mask: Any) -> tuple[An
 
 
 def _sum(mine: tf.Tensor) -> tf.Tensor:
+    if is_tracing_for_export():  # A SavedModel runs alone.
+        return mine
     # A pass of weight zero gets no gradient, so it must not move the others' statistics.
     counts = tf.cast(pass_weight().variable > 0, mine.dtype)
 

@@ -78,7 +78,8 @@ for path in sys.argv[2:]:
     model = tf.keras.models.load_model(path)
     np.testing.assert_allclose(model(np.eye(2)), np.load(sys.argv[1]), atol=1e-6)
     model.train_on_batch(np.eye(2), np.eye(2))
-    assert int(model.optimizer.iterations.numpy()) == 3, path
+    # Keras 2 restores no optimizer state from a SavedModel folder.
+    assert path.endswith("/m") or int(model.optimizer.iterations.numpy()) == 3, path
 """
 
 

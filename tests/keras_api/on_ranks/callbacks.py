@@ -5,6 +5,7 @@ import pytest
 
 import hvd_rasa
 from hvd_rasa import callbacks
+from hvd_rasa.keras_compat import KERAS_3
 from tests.keras_api.on_ranks.problem import (
     EXAMPLES,
     RANK,
@@ -99,6 +100,15 @@ def test_only_rank_0_writes_and_reports(tmp_path, capsys):
     restored = network(5)
     restored.load_weights(str(tmp_path / "2.weights.h5"))
     assert_same_weights(restored, model, 0)
+
+
+def test_rank_0_alone_saves_a_model_with_synchronised_batch_norm(tmp_path):
+    model = network(middle=hvd_rasa.SyncBatchNormalization())
+    model.compile(distributed("sgd"), "mse")
+    path = str(tmp_path / ("model.keras" if KERAS_3 else "model"))
+    if RANK == 0:
+        model.save(path)
+        assert_same_weights(keras.models.load_model(path), model, 0)
 
 
 @several_ranks
