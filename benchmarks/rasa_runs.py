@@ -9,7 +9,6 @@ import random
 import re
 import shutil
 import statistics
-import subprocess
 import sys
 import time
 from dataclasses import dataclass, field
@@ -94,13 +93,18 @@ def train(
     ours = ["horovodrun", "-np", str(ranks), "rasa"]
     program = ours if ranks else [sys.executable, "-c", _TIMED_STOCK]
     pinned = ["taskset", "-c", ",".join(map(str, cores))]
-    measured = _watch([*pinned, *program, *command], folder, HVD_RASA_REPORT="report.json", **settings)
+    measured = _watch(
+        [*pinned, *program, *command], folder, HVD_RASA_REPORT="report.json", **settings
+    )
     if ranks:
         measured.report = json.loads((folder / "report.json").read_text())
         for rank in measured.report["ranks"]:
             for name, component in rank["components"].items():
                 if name.startswith("DIET") and component["steps"]:
-                    measured.epochs, measured.updates = component["epoch_seconds"], component["steps"]
+                    measured.epochs, measured.updates = (
+                        component["epoch_seconds"],
+                        component["steps"],
+                    )
     else:
         rows = [json.loads(line) for line in (folder / "epochs.jsonl").read_text().splitlines()]
         diet = _longest_diet(rows)
@@ -130,7 +134,9 @@ def score_nlu(folder: Path) -> dict[str, float]:
 
 def score_stories(folder: Path) -> dict[str, float]:
     _watch(["rasa", "test", "core", "-s", "tests/test_conversations.yml", "--no-plot"], folder)
-    stories = json.loads((folder / "results/story_report.json").read_text())["conversation_accuracy"]
+    stories = json.loads((folder / "results/story_report.json").read_text())[
+        "conversation_accuracy"
+    ]
     return {"stories passed": stories["correct"], "stories": stories["total"]}
 
 

@@ -79,7 +79,9 @@ def no_crf(bench: Bench) -> None:
     edits = [runs.with_epochs(3), runs.without_entities]
     ours = bench.train("no-crf", "hwu64", 2, edits)
     stock = bench.train("no-crf-stock", "hwu64", 0, edits)
-    bench.figure("hwu64 without entities, steady epoch", stock.steady_epoch / ours.steady_epoch, "2.5")
+    bench.figure(
+        "hwu64 without entities, steady epoch", stock.steady_epoch / ours.steady_epoch, "2.5"
+    )
 
 
 def scaling(bench: Bench) -> None:
@@ -92,8 +94,12 @@ def scaling(bench: Bench) -> None:
     bench.figure("two unconnected jobs against one", 2 * one.steady_epoch / slower, "none")
     tenth = bench.train("tenth", "hwu64", 2, [*edits, runs.with_a_tenth])
     preparation = [run.seconds - sum(run.epochs) for run in (two, tenth)]
-    bench.figure("ten times the examples, epoch", two.steady_epoch / tenth.steady_epoch, "at most 11")
-    bench.figure("ten times the examples, preparation", preparation[0] / preparation[1], "at most 11")
+    bench.figure(
+        "ten times the examples, epoch", two.steady_epoch / tenth.steady_epoch, "at most 11"
+    )
+    bench.figure(
+        "ten times the examples, preparation", preparation[0] / preparation[1], "at most 11"
+    )
 
 
 def long_message(bench: Bench) -> None:

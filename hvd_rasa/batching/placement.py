@@ -18,9 +18,7 @@ class Cost:
     communication: float
 
 
-def place(
-    costs: Sequence[Cost], only_on: Sequence[int | None], ranks: int
-) -> list[int | None]:
+def place(costs: Sequence[Cost], only_on: Sequence[int | None], ranks: int) -> list[int | None]:
     """For each model the rank that trains it alone, or None if all ranks train it together.
 
     `only_on` names the one rank on which a model may train alone, if it cannot move.

@@ -76,7 +76,9 @@ class MicroBatcher:
         return [slice(start, stop)]
 
 
-def plan_step(lengths: np.ndarray, rank: int, ranks: int, batcher: MicroBatcher) -> list[np.ndarray]:
+def plan_step(
+    lengths: np.ndarray, rank: int, ranks: int, batcher: MicroBatcher
+) -> list[np.ndarray]:
     """One rank's micro-batches, as positions in the global batch. There may be none."""
     share = deal(lengths, ranks)[rank]
     return [share[part] for part in batcher.split(lengths[share])]

@@ -16,15 +16,17 @@ def add_to(commands: Any) -> None:
         epilog="Other arguments go to `rasa train`, as in: hvd-rasa plan -np 8 nlu -c other.yml",
         allow_abbrev=False,
     )
-    parser.add_argument("-np", type=int, default=2, metavar="N", help="ranks (default: 2)")
+    parser.add_argument(
+        "-np", "--ranks", type=int, default=2, metavar="N", help="ranks (default: 2)"
+    )
     parser.set_defaults(run=run, passes_on=True)
 
 
 def run(arguments: argparse.Namespace) -> None:
     from hvd_rasa.hosts.rasa.planning import show_plan
 
-    if arguments.np < 1:
-        raise HvdRasaError(f"-np {arguments.np} is not valid: expected 1 or more.")
+    if arguments.ranks < 1:
+        raise HvdRasaError(f"-np {arguments.ranks} is not valid: expected 1 or more.")
     if launcher.under_mpi():
         raise HvdRasaError("`hvd-rasa plan` needs no launcher: give the number of ranks with -np.")
-    show_plan(arguments.np, arguments.others)
+    show_plan(arguments.ranks, arguments.others)

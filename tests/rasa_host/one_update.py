@@ -127,7 +127,9 @@ def restart(trainer, task, model, weights):
 def stock_results(fit, data, trainer, batch):
     """For fresh and for partly trained weights: those, and what stock makes of them."""
     model, states = fit.model, {"fresh": fit.model.get_weights()}
-    restart(trainer, replace(fit.task, adam=replace(fit.task.adam, rate=0.01)), model, states["fresh"])
+    restart(
+        trainer, replace(fit.task, adam=replace(fit.task.adam, rate=0.01)), model, states["fresh"]
+    )
     list(trainer.train([batch[::2]] * 25, np.ones(25)))
     trainer.update.write_back()
     states["trained"] = model.get_weights()

@@ -1,6 +1,5 @@
 """Makes Rasa projects from the bundled assistant, and reads their models."""
 
-import io
 import json
 import shutil
 import tarfile
@@ -9,7 +8,7 @@ from pathlib import Path
 
 import yaml
 
-from tests.ranks import CHECKOUT
+from tests.ranks import CHECKOUT, run
 
 EXTRAS = Path(__file__).parent / "project"
 FEATURISERS = [
@@ -34,16 +33,16 @@ def ted(**options):
     return {"name": "TEDPolicy", **SMALL, "max_history": 5, **options}
 
 
-def make_project(folder, components=(), policies=(), stories=()):
+def make_project(folder, components=(), policies=(), extra_data=()):
     junk = shutil.ignore_patterns("models", ".rasa")
     shutil.copytree(CHECKOUT / "examples/assistant", folder, dirs_exist_ok=True, ignore=junk)
     shutil.copy(EXTRAS / "components.py", folder)
-    for name in stories:
+    for name in extra_data:
         shutil.copy(EXTRAS / name, folder / "data")
     config = {"recipe": "default.v1", "assistant_id": "test", "language": "en"}
     config.update(pipeline=[*FEATURISERS, *components], policies=list(policies))
     (folder / "config.yml").write_text(json.dumps(config))
-    if "forms.yml" in stories:
+    if "forms.yml" in extra_data:
         domain = yaml.safe_load((folder / "domain.yml").read_text())
         choice = {"type": "categorical", "values": ["first", "second"]}
         domain["slots"]["class"] = {**choice, "mappings": [{"type": "custom"}]}
@@ -53,12 +52,10 @@ def make_project(folder, components=(), policies=(), stories=()):
 
 
 def add_examples(folder, name, by_intent):
-    items = [
-        {"intent": intent, "examples": "".join(f"- {text}\n" for text in texts)}
-        for intent, texts in by_intent.items()
-    ]
-    text = yaml.safe_dump({"version": "3.1", "nlu": items}, default_style="|", sort_keys=False)
-    (folder / "data" / name).write_text(text.replace('"nlu"', "nlu"))
+    lines = ['version: "3.1"', "nlu:"]
+    for intent, texts in by_intent.items():
+        lines += [f"- intent: {intent}", "  examples: |", *(f"    - {text}" for text in texts)]
+    (folder / "data" / name).write_text("\n".join(lines) + "\n")
 
 
 def weights_in(archive):
@@ -67,11 +64,13 @@ def weights_in(archive):
 
     found = {}
     with tempfile.TemporaryDirectory() as folder:
-        with tarfile.open(fileobj=io.BytesIO(Path(archive).read_bytes())) as tar:
+        with tarfile.open(archive) as tar:
             tar.extractall(folder)
         for index in Path(folder).glob("components/*/*.tf_model.index"):
             reader = tf.train.load_checkpoint(str(index)[: -len(".index")])
-            names = [name for name in reader.get_variable_to_shape_map() if "VARIABLE_VALUE" in name]
+            names = [
+                name for name in reader.get_variable_to_shape_map() if "VARIABLE_VALUE" in name
+            ]
             found[index.parent.name] = {name: reader.get_tensor(name) for name in names}
     return found
 
@@ -79,3 +78,15 @@ def weights_in(archive):
 def updates_in(archive):
     key = "optimizer/_iterations/.ATTRIBUTES/VARIABLE_VALUE"
     return {name: int(tensors[key]) for name, tensors in weights_in(archive).items()}
+
+
+def rasa(launcher, folder, *arguments, **settings):
+    return run([*launcher, "rasa", *arguments], cwd=folder, **settings)
+
+
+def train(launcher, folder, name, *arguments, **settings):
+    """Returns the run, whose model is `folder/models/name.tar.gz`."""
+    arguments = ("train", *arguments, "--fixed-model-name", name)
+    done = rasa(launcher, folder, *arguments, **settings).succeeded()
+    done.archive = folder / "models" / f"{name}.tar.gz"
+    return done

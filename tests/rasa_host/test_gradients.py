@@ -13,14 +13,22 @@ pytestmark = pytest.mark.slow
 NO_DROPOUT = {"drop_rate": 0}
 TED_NO_DROPOUT = {"drop_rate": 0, "drop_rate_dialogue": 0, "drop_rate_label": 0}
 WHOLE_DIALOGUES = [
-    {"name": "FullDialogueTrackerFeaturizer", "state_featurizer": [{"name": "SingleStateFeaturizer"}]}
+    {
+        "name": "FullDialogueTrackerFeaturizer",
+        "state_featurizer": [{"name": "SingleStateFeaturizer"}],
+    }
 ]
 PROJECTS = {
     "nlu": {
+        "extra_data": ["groups.yml"],
         "components": [
             {"name": "components.HashedVectors"},
-            diet(**NO_DROPOUT, use_masked_language_model=True, scale_loss=True, transformer_size=40),
-            diet(**NO_DROPOUT, use_key_relative_attention=True, loss_type="margin", BILOU_flag=False),
+            diet(
+                **NO_DROPOUT, use_masked_language_model=True, scale_loss=True, transformer_size=40
+            ),
+            diet(
+                **NO_DROPOUT, use_key_relative_attention=True, loss_type="margin", BILOU_flag=False
+            ),
             selector(**NO_DROPOUT),
             selector(
                 **NO_DROPOUT,
@@ -35,10 +43,13 @@ PROJECTS = {
             ted(**TED_NO_DROPOUT, featurizer=WHOLE_DIALOGUES),
         ],
     },
-    "end_to_end": {"policies": [ted(**TED_NO_DROPOUT)], "stories": ["end_to_end.yml"]},
+    "end_to_end": {"policies": [ted(**TED_NO_DROPOUT)], "extra_data": ["end_to_end.yml"]},
 }
 MODELS = {
-    "DIET with roles, dense features and the masked language model": ("nlu", "DIETClassifier5"),
+    "DIET with roles, groups, dense features and the masked language model": (
+        "nlu",
+        "DIETClassifier5",
+    ),
     "DIET with relative attention and the margin loss": ("nlu", "DIETClassifier6"),
     "ResponseSelector": ("nlu", "ResponseSelector7"),
     "ResponseSelector with texts as labels": ("nlu", "ResponseSelector8"),
@@ -75,4 +86,6 @@ def test_metrics_cover_all_ranks(updates, model):
 
 def test_scale_loss_was_at_work_in_the_trained_states(updates):
     for model in ("DIETClassifier5", "ResponseSelector7", "TEDPolicy1"):
-        assert {row["scaled"] for row in updates["nlu", model] if row["state"] == "trained"} == {True}
+        assert {row["scaled"] for row in updates["nlu", model] if row["state"] == "trained"} == {
+            True
+        }

@@ -6,7 +6,6 @@ import atexit
 import functools
 import gc
 import importlib.metadata
-import logging
 import os
 import shutil
 import sys
@@ -118,7 +117,6 @@ def _when_logging_is_set(stock: Any, *args: Any) -> None:
     """Importing TensorFlow any earlier would show warnings that Rasa hides."""
     stock(*args)
     _install_seams()
-    order(functools.partial(logs.configure_as_rasa, logging.getLogger("rasa").level))
 
 
 def _own_report() -> dict[str, Any]:

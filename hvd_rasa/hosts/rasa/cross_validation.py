@@ -21,6 +21,7 @@ from rasa.shared.utils.io import read_config_file, write_yaml
 from hvd_rasa.cluster.job import current_job
 from hvd_rasa.cluster.orders import run_everywhere
 from hvd_rasa.console import say
+from hvd_rasa.hosts.rasa import logs
 from hvd_rasa.hosts.rasa.graph.runner import on_this_rank
 from hvd_rasa.patching import Seam, installed
 
@@ -31,7 +32,7 @@ async def cross_validate(
     """Wraps Rasa's function, which then only adds up the folds' scores and writes the reports."""
     folds = list(rasa.nlu.test.generate_folds(n_folds, data))
     config = nlu_config if isinstance(nlu_config, dict) else read_config_file(nlu_config)
-    by_rank = run_everywhere(functools.partial(_score_own_folds, folds, config))
+    by_rank = run_everywhere(functools.partial(_score_own_folds, folds, config, logs.level()))
     scores = {
         id(part): score
         for some in by_rank
@@ -53,9 +54,12 @@ async def cross_validate(
         return await stock(data, n_folds, nlu_config, *args, **kwargs)
 
 
-def _score_own_folds(folds: list[Any], config: dict[str, Any]) -> dict[int, list[Any]]:
+def _score_own_folds(
+    folds: list[Any], config: dict[str, Any], log_level: int
+) -> dict[int, list[Any]]:
     world, scores = current_job().world, {}
     if world.rank != 0:
+        logs.follow_level(log_level)
         os.environ[CACHE_SIZE_ENV] = "0"  # Only rank 0 writes to the project.
     for index in range(world.rank, len(folds), world.size):
         say(f"fold {index + 1} of {len(folds)} runs on rank {world.rank}")

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import os
 import warnings
 from typing import Iterator
+
+_show_warning = warnings.showwarning
 
 
 def silence() -> None:
@@ -15,21 +18,24 @@ def silence() -> None:
     logging.disable(logging.WARNING)
 
 
-_show_warning = warnings.showwarning
+def level() -> int:
+    return logging.getLogger("rasa").level
 
 
-def configure_as_rasa(level: int) -> None:
+@functools.lru_cache(maxsize=None)
+def follow_level(leaders: int) -> None:
+    """Sets logging up as Rasa's `main` has on rank 0."""
     from rasa.utils.common import configure_logging_and_warnings
     from rasa.utils.io import configure_colored_logging
     from rasa.utils.log_utils import configure_structlog
 
-    configure_logging_and_warnings(level, None, warn_only_once=True, filter_repeated_logs=True)
-    configure_colored_logging(level)
-    configure_structlog(level)
+    configure_logging_and_warnings(leaders, None, warn_only_once=True, filter_repeated_logs=True)
+    configure_colored_logging(leaders)
+    configure_structlog(leaders)
 
 
 @contextlib.contextmanager
-def worker_logging() -> Iterator[None]:
+def speaking() -> Iterator[None]:
     warnings.showwarning = _show_warning
     logging.disable(logging.NOTSET)
     try:

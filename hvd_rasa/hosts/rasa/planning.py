@@ -25,9 +25,10 @@ def show_plan(ranks: int, train_arguments: Sequence[str]) -> None:
     os.environ["RASA_MAX_CACHE_SIZE"] = "0"  # So that nothing is stored, and nothing is skipped.
 
     def around(main: Callable[[], None]) -> None:
+        from rasa.engine.storage.local_model_storage import LocalModelStorage
+
         from hvd_rasa.hosts.rasa.graph.runner import on_this_rank
         from hvd_rasa.patching import Seam, installed
-        from rasa.engine.storage.local_model_storage import LocalModelStorage
 
         idle = psutil.Process().memory_info().rss
 

@@ -38,7 +38,9 @@ class TrainingProgress:
         now = time.perf_counter()
         bar = ("#" * int(_BAR_WIDTH * epochs_done / self._epochs)).ljust(_BAR_WIDTH, ".")
         speed = f"{self._examples / (now - self._last_line):,.0f} examples/s"
-        figures = ", ".join([speed, *(f"{name}={float(value):.3g}" for name, value in logs.items())])
+        figures = ", ".join(
+            [speed, *(f"{name}={float(value):.3g}" for name, value in logs.items())]
+        )
         if self._shown:
             say(f"{self._name} [{bar}] epoch {round(epochs_done, 1)}/{self._epochs}, {figures}")
         self._last_line, self._examples = now, 0

@@ -44,5 +44,8 @@ class Schedule:
             generator.on_epoch_end()
         finally:
             np.random.set_state(state)
-        order, size = np.asarray(generator._data[_NUMBER][_NUMBER][0]), generator._current_batch_size
+        order, size = (
+            np.asarray(generator._data[_NUMBER][_NUMBER][0]),
+            generator._current_batch_size,
+        )
         return [order[step * size : (step + 1) * size] for step in range(len(generator))]

@@ -7,6 +7,7 @@ import math
 from dataclasses import replace
 from typing import Any, Sequence
 
+import numpy as np
 import tensorflow as tf
 from rasa.core.policies.ted_policy import TED
 from rasa.core.policies.unexpected_intent_policy import IntentTED
@@ -29,7 +30,15 @@ from hvd_rasa.hosts.rasa.step.parameters import l2_penalties
 from hvd_rasa.hosts.rasa.step.program import Options
 
 _STOCK_MODELS = (DIET, DIET2BOW, DIET2DIET, TED, IntentTED)
-_ARGUMENTS = {"x", "epochs", "validation_data", "validation_freq", "callbacks", "verbose", "shuffle"}
+_ARGUMENTS = {
+    "x",
+    "epochs",
+    "validation_data",
+    "validation_freq",
+    "callbacks",
+    "verbose",
+    "shuffle",
+}
 _EXTRA_PASS = 32 << 20  # Starting a pass takes about as long as computing this many bytes.
 
 
@@ -56,7 +65,8 @@ def read_fit(
     on_cpu = job.device.gpu is None or not model.config.get("use_gpu", True)
     options = Options(on_cpu, job.settings.precision == "bfloat16", autograph=custom)
     estimates = estimate(model, datasets[0], epochs, on_cpu and not options.bfloat16)
-    alone_above = outlier_length(datasets[0].lengths, estimates.footprint, job.memory_budget)
+    lengths = np.concatenate([data.lengths for data in datasets])
+    alone_above = outlier_length(lengths, estimates.footprint, job.memory_budget)
     batcher = MicroBatcher(estimates.footprint, job.memory_budget, _EXTRA_PASS, alone_above)
     outliers = describe_outliers(name, datasets, batcher, messages)
 

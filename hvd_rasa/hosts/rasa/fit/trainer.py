@@ -69,7 +69,9 @@ class Trainer:
 
     def prepare(self, data: Dataset, batch: np.ndarray) -> Step:
         with stopwatch.phase("input"):
-            parts = data.micro_batches(batch, self._group.rank, self._group.size, self._task.batcher)
+            parts = data.micro_batches(
+                batch, self._group.rank, self._group.size, self._task.batcher
+            )
             tables = [self._active_rows(block.shape[0], data, batch) for block in self._blocks[1:]]
             return Step(parts, tables)
 

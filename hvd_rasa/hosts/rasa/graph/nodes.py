@@ -121,7 +121,8 @@ class GraphRun:
 
     def _in_order(self, targets: Sequence[str]) -> list[str]:
         """The schema's order, which is the pipeline's: featurisers change messages in place."""
-        nodes, ordered = self.runner._graph_schema.nodes, {}
+        nodes = self.runner._graph_schema.nodes
+        ordered: dict[str, None] = {}
 
         def visit(name: str) -> None:
             if name not in self._known and name not in ordered:

@@ -12,11 +12,11 @@ from hvd_rasa.cluster.group import Group
 from hvd_rasa.cluster.job import current_job
 from hvd_rasa.cluster.orders import order
 from hvd_rasa.console import say
+from hvd_rasa.hosts.rasa import logs
 from hvd_rasa.hosts.rasa.fit.task import Fit
 from hvd_rasa.hosts.rasa.graph.branch import Branch, Harvest
 from hvd_rasa.hosts.rasa.graph.meeting import meet
 from hvd_rasa.hosts.rasa.graph.nodes import GraphRun
-from hvd_rasa.hosts.rasa.logs import worker_logging
 
 _STORY_RANK = 1
 _stand_in: list[tuple[int, Callable[[list[Fit]], object]]] = []
@@ -50,7 +50,7 @@ def run_graph(stock: Any, runner: Any, inputs: Any = None, targets: Any = None) 
     if branch and pickled:
         say(f"stories and policies are prepared on rank {_STORY_RANK}")
         targets = [target for target in targets if target not in branch.schema.nodes]
-    order(functools.partial(_take_part, pickled))
+    order(functools.partial(_take_part, pickled, logs.level()))
     outputs = {**run.compute(targets), **run.finish()}
     _help_to_the_end(world)
     if pickled:
@@ -65,10 +65,11 @@ def _on_all_ranks(runner: Any) -> GraphRun:
     return GraphRun(runner, world.size, functools.partial(meet, world))
 
 
-def _take_part(branch: bytes | None) -> None:
+def _take_part(branch: bytes | None, log_level: int) -> None:
+    logs.follow_level(log_level)
     world, harvest = current_job().world, None
     if branch and world.rank == _STORY_RANK:
-        with worker_logging():
+        with logs.speaking():
             harvest = Harvest.of(branch, _on_all_ranks)
     _help_to_the_end(world)
     if harvest:

@@ -63,7 +63,9 @@ def _hash_inputs_once(
     inputs = {}
     for parameter, source in hook._pruned_schema.nodes[node_name].needs.items():
         if source not in known:
-            fingerprint = rasa.shared.utils.io.deep_container_fingerprint(received_inputs[parameter])
+            fingerprint = rasa.shared.utils.io.deep_container_fingerprint(
+                received_inputs[parameter]
+            )
             known[source] = FingerprintStatus(fingerprint, is_hit=False)
         inputs[parameter] = known[source]
     return stock(hook, node_name=node_name, received_inputs=inputs, **kwargs)

@@ -38,7 +38,9 @@ class Gradients:
         self._group, self._seed = group, model.random_seed
         self.metrics = Metrics(model, group)
         self._program = functools.lru_cache(None)(
-            functools.partial(Program, model, sample, self.metrics, lambda: self.parameters, options)
+            functools.partial(
+                Program, model, sample, self.metrics, lambda: self.parameters, options
+            )
         )
         model._set_random_seed()  # Other models were made since this one.
         program = self._program(True, True)

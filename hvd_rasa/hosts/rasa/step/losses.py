@@ -19,7 +19,9 @@ from hvd_rasa.patching import Seam
 
 
 class Losses:
-    def __init__(self, bridge: Bridge, sequences: Sequences, metrics: Metrics, weight: tf.Tensor) -> None:
+    def __init__(
+        self, bridge: Bridge, sequences: Sequences, metrics: Metrics, weight: tf.Tensor
+    ) -> None:
         self._weight = weight
         self._bridge, self._sequences, self._metrics = bridge, sequences, metrics
 
@@ -44,7 +46,9 @@ class Losses:
         given = inspect.signature(layer.call).bind(*args, **kwargs).arguments
         # The inputs' embeddings, their labels' embeddings and the labels come first.
         by_example = list(given)[:3] + ["mask"] * (given.get("mask") is not None)
-        given.update(zip(by_example, self._bridge.whole_batch([given[name] for name in by_example])))
+        given.update(
+            zip(by_example, self._bridge.whole_batch([given[name] for name in by_example]))
+        )
         with self._bridge.common():
             return stock(layer, **given)
 
@@ -72,7 +76,9 @@ class Losses:
         places = tf.where(masked | (tf.range(tf.shape(masked)[1]) == 0))
         predicted, true, ids, masked = self._bridge.whole_batch(
             [
-                model._tf_layers[f"embed.{name}_lm_mask"](self._sequences.tokens_at(outputs, places)),
+                model._tf_layers[f"embed.{name}_lm_mask"](
+                    self._sequences.tokens_at(outputs, places)
+                ),
                 model._tf_layers[f"embed.{name}_golden_token"](
                     self._sequences.tokens_at(inputs, places)
                 ),
@@ -127,7 +133,9 @@ class Losses:
         )
         count = tf.cast(tf.size(likelihoods), tf.float32)
         shares = tf.ones_like(likelihoods) * self._weight / count
-        whole, shares = self._bridge.whole_batch([likelihoods, shares], tf.zeros_like(shares, "int32"))
+        whole, shares = self._bridge.whole_batch(
+            [likelihoods, shares], tf.zeros_like(shares, "int32")
+        )
         with self._bridge.common():
             loss = tf.reduce_mean(-whole * (layers._scale_loss(whole) if layer.scale_loss else 1))
         if not isinstance(model, DIET):

@@ -70,7 +70,10 @@ class NativeLayers:
         _build(layer, rows.shape[-1])
         self.encoders.append(layer)
         noisy = bool(training) and self._randomness.drops_out
-        rates = layer._dropout.rate * noisy, layer._enc_layers[0]._mha.attention_dropout_rate * noisy
+        rates = (
+            layer._dropout.rate * noisy,
+            layer._enc_layers[0]._mha.attention_dropout_rate * noisy,
+        )
         encoder = functools.lru_cache(None)(lambda: _on_kernels(layer, self._parameters()))
 
         def forward(x: np.ndarray, sizes: np.ndarray, seed: np.ndarray) -> Any:

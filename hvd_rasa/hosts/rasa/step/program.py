@@ -32,7 +32,7 @@ class Options:
 
 def signature_of(tensors: Sequence[np.ndarray]) -> list[tf.TensorSpec]:
     """Only a feature's width is fixed."""
-    shapes = [[None] * (x.ndim - 1) + [x.shape[-1] if x.ndim > 1 else None] for x in tensors]
+    shapes = [(*[None] * (x.ndim - 1), x.shape[-1] if x.ndim > 1 else None) for x in tensors]
     return [tf.TensorSpec(shape, x.dtype) for shape, x in zip(shapes, tensors)]
 
 

@@ -98,7 +98,9 @@ def fixed_draws() -> list[Seam]:
             return stock(shape, minval, maxval, dtype)
         if tf.as_dtype(dtype).is_integer:
             count = tf.cast(tf.reduce_prod(shape), dtype)
-            return minval + tf.reshape(tf.range(count) * 7919 % tf.maximum(maxval - minval, 1), shape)
+            return minval + tf.reshape(
+                tf.range(count) * 7919 % tf.maximum(maxval - minval, 1), shape
+            )
         return tf.fill(shape, tf.constant(0.999, dtype))
 
     return [

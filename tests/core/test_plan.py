@@ -1,0 +1,40 @@
+import numpy as np
+import pytest
+
+from hvd_rasa.batching.placement import Cost, place
+from hvd_rasa.batching.plan import Footprint, MicroBatcher, deal, outlier_length, plan_step
+
+PADDED = Footprint(per_example=10, per_padded_token=4, per_padded_pair=1)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_shares_are_disjoint_complete_and_within_the_budget(seed):
+    random = np.random.RandomState(seed)
+    lengths = random.geometric(0.1, random.randint(1, 80))
+    ranks, budget = random.randint(1, 12), random.choice([100, 3000, 10**9])
+    batcher = MicroBatcher(PADDED, budget, overhead=random.choice([50, np.inf]), alone_above=25)
+    parts = [part for rank in range(ranks) for part in plan_step(lengths, rank, ranks, batcher)]
+    assert sorted(np.concatenate(parts)) == list(range(len(lengths)))
+    for part in parts:
+        assert len(part) == 1 or (PADDED.of(lengths[part]) <= budget and lengths[part].max() <= 25)
+    tokens = [lengths[share].sum() for share in deal(lengths, ranks)]
+    assert max(tokens) - min(tokens) <= lengths.max()
+
+
+def test_micro_batches_have_similar_lengths_only_where_padding_costs():
+    lengths = np.array([3] * 50 + [40] * 5)
+    assert MicroBatcher(PADDED, 10**9, 100).split(lengths) == [slice(0, 50), slice(50, 55)]
+    assert MicroBatcher(Footprint(per_token=50), 10**9, 100).split(lengths) == [slice(0, 55)]
+
+
+def test_outliers_are_far_longer_than_the_rest_or_half_the_budget():
+    lengths = np.array([8] * 100 + [30, 250])
+    assert outlier_length(lengths, Footprint(per_token=1), 10**6) == 30
+    assert outlier_length(lengths, Footprint(per_token=1), 50) == 8
+
+
+def test_small_models_train_side_by_side_and_a_large_one_is_split():
+    large, small = Cost(2, 100, 1), Cost(2, 1, 3)
+    assert place([small, large, small], [None] * 3, ranks=2) == [0, None, 1]
+    assert place([small], [None], ranks=2) == [None]
+    assert place([small] * 3, [1, None, None], ranks=3) == [1, 0, 2]

@@ -1,0 +1,34 @@
+"""Users' own classifiers."""
+
+import re
+
+import pytest
+
+from tests.ranks import mpirun
+from tests.rasa_host.projects import diet, make_project, train, updates_in
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def done(tmp_path_factory):
+    names = ["MeanPenaltyClassifier", "SgdClassifier", "SummedPenaltyClassifier"]
+    options = {"entity_recognition": False, "batch_size": 8, "batch_strategy": "sequence"}
+    components = [diet(name=f"components.{name}", **options) for name in names]
+    components[1]["epochs"] = 25
+    folder = make_project(tmp_path_factory.mktemp("project"), components)
+    return train(mpirun(2), folder, "custom", "nlu", HVD_RASA_PLACEMENT="split")
+
+
+def test_added_mean_over_examples_is_split(done):
+    assert "MeanPenaltyClassifier4 trains on 2 ranks" in done.output
+
+
+def test_own_optimizer_makes_the_updates(done):
+    assert "SgdClassifier5 trains on 2 ranks" in done.output
+    assert float(re.search(r"SgdClassifier5 .* 25/25.* i_acc=([\d.]+)", done.output)[1]) > 0.8
+
+
+def test_loss_that_cannot_be_split_is_left_to_stock_with_a_warning(done):
+    assert re.search(r"SummedPenaltyClassifier6 trains as in stock.*not a mean", done.output)
+    assert sorted(updates_in(done.archive).values()) == [12, 12, 150]
