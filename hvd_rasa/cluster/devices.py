@@ -29,9 +29,10 @@ class Device:
 
 def claim_device(host: Group, threads: int | None) -> Device:
     """Divides the host among its ranks. Must run before TensorFlow first uses a device."""
-    allowed = os.sched_getaffinity(0)
     if threads is None:
-        threads = share_of_cores(allowed, host.allgather(allowed), container_cores())
+        allowed = host.allgather(os.sched_getaffinity(0))
+        threads = share_of_cores(allowed[host.rank], allowed, container_cores())
+        os.sched_setaffinity(0, own_cores(host.rank, allowed))
     for name in _THREAD_VARIABLES:
         os.environ[name] = str(threads)
     memory = min(host.allgather(available_memory())) // host.size
@@ -52,6 +53,18 @@ def share_of_cores(mine: set[int], everyones: Sequence[set[int]], quota: float) 
     """A core that several ranks may run on counts as a fraction for each of them."""
     share = sum(1 / sum(core in cores for cores in everyones) for core in mine)
     return max(1, int(min(share, quota / len(everyones)) + 1e-6))
+
+
+def own_cores(rank: int, everyones: Sequence[set[int]]) -> set[int]:
+    """An equal part of the cores, if all ranks share them and they divide evenly.
+
+    A step passes between threads several times, and unbound they wake on each other's cores.
+    """
+    cores = sorted(everyones[rank])
+    each, left_over = divmod(len(cores), len(everyones))
+    if left_over or any(theirs != everyones[rank] for theirs in everyones):
+        return everyones[rank]
+    return set(cores[rank * each : (rank + 1) * each])
 
 
 def container_cores(root: Path = Path("/")) -> float:

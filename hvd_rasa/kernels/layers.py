@@ -69,7 +69,7 @@ class Linear:
         self._kernel, self._bias = kernel, bias
         forward, backward = _Runs(mask), _Runs(mask.T)
         self._forward, self._backward = forward.arguments, backward.arguments
-        stored_at = np.zeros(mask.shape, np.intp)
+        stored_at = np.zeros(mask.shape, np.int32)
         stored_at[forward.sources, forward.targets] = np.arange(len(forward.sources))
         self._by_source = stored_at[backward.targets, backward.sources]
 
@@ -84,7 +84,8 @@ class Linear:
             native().linear_gradient(*self._forward, x, dy, tiles, inputs, outputs, dkernel, dbias)
             add = add_to is not None
             dx = empty(*x.shape) if add_to is None else add_to
-            transposed = self._kernel.values.take(self._by_source, mode="wrap")
+            transposed = np.empty_like(self._kernel.values)
+            native().reorder(self._kernel.values, self._by_source, len(transposed), transposed)
             native().linear(*self._backward, transposed, None, dy, tiles, outputs, inputs, add, dx)
             return dx
 

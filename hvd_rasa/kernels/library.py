@@ -21,6 +21,7 @@ _SIGNATURES = {
     "to_tiles": "FnnF",
     "to_rows": "FnnF",
     "linear": "nIIIFFFnnnnF",
+    "reorder": "FInF",
     "linear_gradient": "nIIIFFnnnFF",
     "layer_norm": "FFFdnnFFF",
     "layer_norm_gradient": "FFFFnnFFF",

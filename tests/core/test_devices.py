@@ -1,6 +1,12 @@
 import math
 
-from hvd_rasa.cluster.devices import available_memory, container_cores, parse_gpus, share_of_cores
+from hvd_rasa.cluster.devices import (
+    available_memory,
+    container_cores,
+    own_cores,
+    parse_gpus,
+    share_of_cores,
+)
 
 
 def test_cores_are_divided_among_the_ranks_that_may_use_them():
@@ -9,6 +15,12 @@ def test_cores_are_divided_among_the_ranks_that_may_use_them():
     assert share_of_cores({0, 1}, [{0, 1}, {2, 3}], math.inf) == 2
     assert share_of_cores({0, 1}, [{0, 1}] * 8, math.inf) == 1
     assert share_of_cores(eight, [eight] * 2, quota=2) == 1
+
+
+def test_ranks_are_bound_only_to_equal_parts_of_shared_cores():
+    assert own_cores(1, [{0, 1, 4, 5}] * 2) == {4, 5}
+    assert own_cores(1, [{0, 1, 2}] * 2) == {0, 1, 2}
+    assert own_cores(1, [{0, 1}, {2, 3}]) == {2, 3}
 
 
 def test_limits_of_a_containers_parents_bind(tmp_path):

@@ -12,7 +12,8 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     components = [diet(epochs=3, use_masked_language_model=True, drop_rate_attention=0.1)]
-    return make_project(tmp_path_factory.mktemp("project"), components, [ted()], ["forms.yml"])
+    policies = [ted(), {"name": "RulePolicy", "check_for_contradictions": False}]
+    return make_project(tmp_path_factory.mktemp("project"), components, policies, ["forms.yml"])
 
 
 def on_three_ranks(folder, name, **settings):

@@ -26,7 +26,7 @@ pytestmark = pytest.mark.slow
 STOCK = [sys.executable, Path(__file__).with_name("stock_only.py")]
 WATCHED = {
     "evaluate_on_number_of_examples": 8,
-    "evaluate_every_number_of_epochs": 5,
+    "evaluate_every_number_of_epochs": 2,
     "checkpoint_model": True,
     "tensorboard_log_directory": "board",
     "tensorboard_log_level": "batch",

@@ -62,6 +62,11 @@ KERNEL void linear(i64 runs, const int32_t* targets, const int32_t* starts, cons
   }
 }
 
+// Puts weights in the order of the transposed layer. NumPy's `take` is several times slower.
+KERNEL void reorder(const float* weights, const int32_t* order, i64 count, float* reordered) {
+  for (i64 k = 0; k < count; k++) reordered[k] = weights[order[k]];
+}
+
 // Adds to the gradients of the weights and of the bias, which may be null.
 KERNEL void linear_gradient(i64 runs, const int32_t* targets, const int32_t* starts,
                             const int32_t* sources, const float* x, const float* dy, i64 tiles,
@@ -81,7 +86,8 @@ KERNEL void linear_gradient(i64 runs, const int32_t* targets, const int32_t* sta
 #pragma omp for schedule(static) nowait
       for (i64 r = 0; r < runs; r++) {
         Floats out[VECTORS];
-        UNROLLED for (int v = 0; v < VECTORS; v++) out[v] = vectors(from + i64(targets[r]) * TILE)[v];
+        const Floats* target = vectors(from + i64(targets[r]) * TILE);
+        UNROLLED for (int v = 0; v < VECTORS; v++) out[v] = target[v];
         prefetch(from + i64(targets[r + 1]) * TILE);
         auto products = [&](i64 k) {
           const Floats* source = in + i64(sources[k]) * VECTORS;
