@@ -14,6 +14,9 @@ from typing import Any, Iterator
 
 import psutil
 
+from hvd_rasa.cluster.job import current_job
+from hvd_rasa.errors import HvdRasaError
+
 VERSION = 1
 PHASES = ("preparation", "input", "compute", "communication", "waiting")
 OUTSIDE_COMPONENTS = "command"
@@ -73,6 +76,16 @@ stopwatch = Stopwatch()
 
 def peak_memory() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+def check_report_path(path: str | None) -> None:
+    if path and (os.path.isdir(path) or not os.access(os.path.dirname(path), os.W_OK)):
+        raise HvdRasaError(f"HVD_RASA_REPORT={path} is not a file that can be written.")
+
+
+def own_report() -> dict[str, Any]:
+    job = current_job()
+    return {"rank": job.world.rank, **vars(job.device), **stopwatch.as_json()}
 
 
 def write_report(path: str, ranks: list[dict[str, Any]]) -> None:

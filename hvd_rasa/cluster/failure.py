@@ -12,7 +12,7 @@ import sys
 import threading
 import time
 import traceback
-from typing import Any, Callable, NoReturn
+from typing import Any, Callable, Iterator, NoReturn
 
 from hvd_rasa.console import say
 from hvd_rasa.errors import HvdRasaError
@@ -71,3 +71,20 @@ class FailureWatch:
             # The launcher kills all ranks at the first exit, so let the others tidy up.
             time.sleep(3 * _POLL_SECONDS)
         os._exit(status)
+
+
+@contextlib.contextmanager
+def ending_job_on_failure(
+    watch: FailureWatch, readable: Callable[[BaseException], str] = describe
+) -> Iterator[None]:
+    try:
+        yield
+    except SystemExit as stop:
+        if isinstance(stop.code, int) and stop.code:
+            watch.fail(None, stop.code)
+        elif stop.code:
+            watch.fail(str(stop.code))
+    except KeyboardInterrupt:
+        watch.fail("interrupted", 130)
+    except BaseException as error:
+        watch.fail(readable(error))

@@ -13,14 +13,14 @@ import tempfile
 from typing import Any, Callable
 
 from hvd_rasa.cluster.devices import summarise
-from hvd_rasa.cluster.failure import describe
+from hvd_rasa.cluster.failure import describe, ending_job_on_failure
 from hvd_rasa.cluster.job import Job, current_job
 from hvd_rasa.cluster.orders import follow_orders, order, run_everywhere
 from hvd_rasa.console import say
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.hosts.rasa import logs
 from hvd_rasa.patching import Seam, install
-from hvd_rasa.report import stopwatch, write_report
+from hvd_rasa.report import check_report_path, own_report, write_report
 
 _SUPPORTED = "3.6."
 
@@ -29,18 +29,11 @@ def run_command(around: Callable[[Callable[[], None]], None] = lambda main: main
     """Returns only on success. `around` is given Rasa's `main`, to call it."""
     job = current_job()
     os.environ["HVD_RASA"] = "0"  # A process that Rasa starts is no rank of this job.
-    try:
+    with ending_job_on_failure(job.failures, _readable):
         if job.world.rank == 0:
             _lead(job, around)
         else:
             _follow(job)
-    except SystemExit as stop:
-        message = None if isinstance(stop.code, int) else str(stop.code)
-        job.failures.fail(message, stop.code if isinstance(stop.code, int) else 1)
-    except KeyboardInterrupt:
-        job.failures.fail("interrupted", 130)
-    except BaseException as error:
-        job.failures.fail(_readable(error))
 
 
 def _trains(arguments: list[str]) -> bool:
@@ -67,7 +60,7 @@ def _lead(job: Job, around: Callable[[Callable[[], None]], None]) -> None:
         if stop.code:
             raise
     if trains and job.settings.report:
-        write_report(job.settings.report, run_everywhere(_own_report))
+        write_report(job.settings.report, run_everywhere(own_report))
     order(None)
 
 
@@ -86,9 +79,7 @@ def _check_project(job: Job) -> None:
         raise HvdRasaError(
             f"Rasa {version} is not supported, only {_SUPPORTED}x. HVD_RASA=0 runs it as stock."
         )
-    report = job.settings.report
-    if report and (os.path.isdir(report) or not os.access(os.path.dirname(report), os.W_OK)):
-        raise HvdRasaError(f"HVD_RASA_REPORT={report} is not a file that can be written.")
+    check_report_path(job.settings.report)
 
 
 def _prepare_process(job: Job) -> None:
@@ -117,11 +108,6 @@ def _when_logging_is_set(stock: Any, *args: Any) -> None:
     """Importing TensorFlow any earlier would show warnings that Rasa hides."""
     stock(*args)
     _install_seams()
-
-
-def _own_report() -> dict[str, Any]:
-    job = current_job()
-    return {"rank": job.world.rank, **vars(job.device), **stopwatch.as_json()}
 
 
 def _readable(error: BaseException) -> str:
