@@ -1,6 +1,6 @@
-"""Takes over the `rasa` command of a launched process. `hvd_rasa.pth` calls `install`.
+"""Takes over the `rasa` or `tensorflow_asr` command of a launched process.
 
-It imports almost nothing, since every Python process under a launcher runs it.
+`hvd_rasa.pth` calls `install`. It imports almost nothing, since every launched Python runs it.
 """
 
 from __future__ import annotations
@@ -11,17 +11,24 @@ import sys
 from importlib.machinery import ModuleSpec
 from typing import Any
 
-_OUR_MAIN = os.path.join(os.path.dirname(__file__), "hosts", "rasa", "entry.py")
+_SPEECH_MODULES = ("tensorflow_asr", "tensorflow_asr.scripts", "tensorflow_asr.scripts.train")
 
 
 class _MainFinder:
-    """Gives our `main` in place of Rasa's, to the `rasa` script and to `python -m rasa` alike."""
+    """Gives our `main` in place of the host's, to its script and to `python -m` alike."""
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name != "rasa.__main__" or os.environ.get("HVD_RASA", "").strip() == "0":
+        if os.environ.get("HVD_RASA", "").strip() == "0":
             return None
-        uninstall()
-        return importlib.util.spec_from_file_location(name, _OUR_MAIN)
+        if name == "rasa.__main__":
+            uninstall()
+            return importlib.util.spec_from_file_location(name, _entry("rasa"))
+        if name in _SPEECH_MODULES and _runs_speech_command():
+            folders: list[str] | None = None if name.endswith(".train") else []
+            return importlib.util.spec_from_file_location(
+                name, _entry("asr"), submodule_search_locations=folders
+            )
+        return None
 
 
 def install() -> None:
@@ -31,3 +38,14 @@ def install() -> None:
 
 def uninstall() -> None:
     sys.meta_path = [finder for finder in sys.meta_path if not isinstance(finder, _MainFinder)]
+
+
+def _entry(host: str) -> str:
+    return os.path.join(os.path.dirname(__file__), "hosts", host, "entry.py")
+
+
+def _runs_speech_command() -> bool:
+    """A user's own script that imports the package gets the real one."""
+    if sys.argv[0] == "-m":
+        return _SPEECH_MODULES[-1] in getattr(sys, "orig_argv", ())
+    return os.path.basename(sys.argv[0]) == "tensorflow_asr"

@@ -18,7 +18,7 @@ class ModelCheckpoint(stock.ModelCheckpoint):
     def _save_model(self, *arguments: Any, **options: Any) -> None:
         if rank() == 0:
             method = "save_weights" if self.save_weights_only else "save"
-            with overriding(self.model, method, _atomic(getattr(self.model, method))):
+            with overriding(self.model, method, atomic(getattr(self.model, method))):
                 super()._save_model(*arguments, **options)
 
 
@@ -29,15 +29,15 @@ class TensorBoard(stock.TensorBoard):
         return super().__new__(cls) if rank() == 0 else Callback()
 
 
-def _atomic(save: Callable[..., Any]) -> Callable[..., None]:
-    def save_and_move(filepath: str, **options: Any) -> None:
+def atomic(save: Callable[..., Any]) -> Callable[..., None]:
+    def save_and_move(filepath: str, *arguments: Any, **options: Any) -> None:
         if "://" in str(filepath):  # An object store has no rename, and shows only whole files.
-            save(filepath, **options)
+            save(filepath, *arguments, **options)
             return
         target = Path(filepath)
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".saving-", dir=target.parent) as staging:
-            save(os.path.join(staging, target.name), **options)
+            save(os.path.join(staging, target.name), *arguments, **options)
             # TensorFlow's format has several files. The one that names the others goes last.
             for new in sorted(Path(staging).iterdir(), key=lambda p: (p.name == "checkpoint", p)):
                 final = target.parent / new.name

@@ -12,8 +12,9 @@ from hvd_rasa.errors import HvdRasaError
 def add_to(commands: Any) -> None:
     parser = commands.add_parser(
         "plan",
-        help="show how a Rasa project would be divided among ranks, without training",
-        epilog="Other arguments go to `rasa train`, as in: hvd-rasa plan -np 8 nlu -c other.yml",
+        help="show how a project would be divided among ranks, without training",
+        epilog="Other arguments go to `rasa train` (hvd-rasa plan -np 8 nlu -c other.yml), or to "
+        "`tensorflow_asr train` if --config-path is among them.",
         allow_abbrev=False,
     )
     parser.add_argument(
@@ -23,10 +24,16 @@ def add_to(commands: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from hvd_rasa.hosts.rasa.planning import show_plan
-
     if arguments.ranks < 1:
         raise HvdRasaError(f"-np {arguments.ranks} is not valid: expected 1 or more.")
     if launcher.under_mpi():
         raise HvdRasaError("`hvd-rasa plan` needs no launcher: give the number of ranks with -np.")
+    if any(word.replace("_", "-").startswith("--config-path") for word in arguments.others):
+        from hvd_rasa.hosts.asr.command import import_host
+
+        import_host()
+        from hvd_rasa.hosts.asr.planning import show_plan
+    else:
+        from hvd_rasa.hosts.rasa.planning import show_plan
+
     show_plan(arguments.ranks, arguments.others)

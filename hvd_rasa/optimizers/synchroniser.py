@@ -8,7 +8,7 @@ shows that all have.
 from __future__ import annotations
 
 import itertools
-from typing import Any, NamedTuple, Sequence
+from typing import Any, Callable, NamedTuple, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -59,6 +59,7 @@ class Synchroniser:
         self.number = 0  # Tells optimizers apart in collectives. 0 until first used.
         self.built_for: list[Any] = []
         self.updating = False  # True while the plain optimizer is at work.
+        self.adjust: Callable[[Sequence[Any]], list[Any]] = list  # Acts on the mean gradient.
         self._ranks = world()
         self._compression = compression if self._ranks.size > 1 else None
         with tf.init_scope():
@@ -66,7 +67,10 @@ class Synchroniser:
             self._compared = tf.Variable(False, trainable=False)
             self._passes_done = tf.Variable(0, dtype=tf.int64, trainable=False)
 
-    def add_pass(self, gradients: Sequence[Any], variables: Sequence[Any]) -> None:
+    def add_pass(
+        self, gradients: Sequence[Any], variables: Sequence[Any], is_last: Any = False
+    ) -> None:
+        """`is_last` closes the group early. It must be the same on all ranks."""
         refuse_strategy()
         if self._ranks.size > 1:
             refuse_xla()
@@ -94,7 +98,13 @@ class Synchroniser:
 
         self._pending.assign_add(part, read_value=False)
         self._pending_tally.assign_add(tally, read_value=False)
-        tf.cond(self._passes_done.assign_add(1) >= self.passes, close_group, lambda: None)
+        is_full = self._passes_done.assign_add(1) >= self.passes
+        tf.cond(is_full | is_last, close_group, lambda: None)
+
+    def discard(self) -> None:
+        """Forgets the passes since the last update."""
+        if self.number:
+            self._take_pending(tf.zeros((), self._layout.dtype))
 
     def expect_same_weights(self) -> None:
         """Has the next update check that ranks start from the same weights."""
@@ -160,7 +170,7 @@ class Synchroniser:
         self.ramp.set_rate(self.optimizer)
         self.updating = True
         try:
-            apply_update(self.optimizer, gradients, variables, used)
+            apply_update(self.optimizer, self.adjust(gradients), variables, used)
         finally:
             self.updating = False
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any, Iterator, Sequence
+import functools
+from typing import Any, Callable, Iterator, Sequence
 
 import tensorflow as tf
 
@@ -12,6 +13,7 @@ from hvd_rasa.keras_compat import (
     is_tracing_for_export,
     keras,
     layers_of,
+    overriding,
     replace_moments,
     tf_variable,
     unconverted,
@@ -32,13 +34,28 @@ def synchronise_batch_norm(model: Any) -> bool:
     layers = [layer for layer in _batch_norms(model) if layer.synchronized]
     if size() > 1:
         for layer in layers:
-            replace_moments(layer, _moments_over_ranks)
+            replace_moments(layer, functools.partial(_moments, _sum))
     return any(layer.trainable for layer in layers)
 
 
-def average_moving_statistics(model: Any) -> None:
+@contextlib.contextmanager
+def normalising_locally(model: Any, present: tf.Tensor) -> Iterator[None]:
+    """For a pass that XLA compiles: no collective, and no statistics from rows not `present`."""
+
+    def moments(inputs: Any, axes: Sequence[int], mask: Any) -> tuple[Any, Any]:
+        rows = tf.reshape(present, [-1] + [1] * (inputs.shape.rank - 2))
+        return _moments(tf.identity, inputs, axes, rows if mask is None else rows & mask)
+
+    with contextlib.ExitStack() as undo:
+        for layer in _batch_norms(model):
+            undo.enter_context(overriding(layer, "_moments", None))
+            replace_moments(layer, moments)
+        yield
+
+
+def average_moving_statistics(model: Any, synchronised_too: bool = False) -> None:
     """Unsynchronised layers have each seen only this rank's examples."""
-    statistics = _local_statistics(model)
+    statistics = moving_statistics(model, synchronised_too)
     everyones = world().allgather("averaging batch norm", [v.numpy() for v in statistics])
     for variable, *values in zip(statistics, *everyones):
         variable.assign(sum(values) / len(values))
@@ -47,7 +64,7 @@ def average_moving_statistics(model: Any) -> None:
 @contextlib.contextmanager
 def keeping_statistics_if(empty: tf.Tensor, model: Any) -> Iterator[None]:
     """The mean of an empty batch is NaN, and would stay in a moving average for ever."""
-    variables = [tf_variable(variable) for variable in _local_statistics(model)]
+    variables = [tf_variable(variable) for variable in moving_statistics(model, False)]
     before = [variable.read_value() for variable in variables]
 
     def restore() -> None:
@@ -59,11 +76,11 @@ def keeping_statistics_if(empty: tf.Tensor, model: Any) -> Iterator[None]:
         tf.cond(empty, restore, lambda: None)
 
 
-def _local_statistics(model: Any) -> list[Any]:
+def moving_statistics(model: Any, synchronised_too: bool = True) -> list[Any]:
     return [
         variable
         for layer in _batch_norms(model)
-        if layer.built and layer.trainable and not layer.synchronized
+        if layer.built and layer.trainable and (synchronised_too or not layer.synchronized)
         for variable in (layer.moving_mean, layer.moving_variance)
     ]
 
@@ -73,7 +90,9 @@ def _batch_norms(model: Any) -> list[Any]:
 
 
 @unconverted
-def _moments_over_ranks(inputs: Any, axes: Sequence[int], mask: Any) -> tuple[Any, Any]:
+def _moments(
+    add_up: Callable[[Any], Any], inputs: Any, axes: Sequence[int], mask: Any
+) -> tuple[Any, Any]:
     shape = [1 if axis in axes else length for axis, length in enumerate(inputs.shape)]
 
     def total(values: tf.Tensor) -> tf.Tensor:
@@ -92,7 +111,7 @@ def _moments_over_ranks(inputs: Any, axes: Sequence[int], mask: Any) -> tuple[An
     # One collective carries the sums. In float64, squares about zero lose nothing that matters.
     count, mean, spread = (tf.cast(x, tf.float64) for x in (count, mean, spread))
     sums = tf.stack([count, count * mean, spread + count * tf.square(mean)])
-    count, first, second = tf.unstack(tf.reshape(_sum(tf.reshape(sums, [-1])), [3, *shape]))
+    count, first, second = tf.unstack(tf.reshape(add_up(tf.reshape(sums, [-1])), [3, *shape]))
     mean = tf.math.divide_no_nan(first, count)
     variance = tf.maximum(tf.math.divide_no_nan(second, count) - tf.square(mean), 0)
     return tf.cast(mean, inputs.dtype), tf.cast(variance, inputs.dtype)

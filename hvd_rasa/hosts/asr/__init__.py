@@ -1,0 +1,1 @@
+"""The TensorFlowASR adapter: the only code that imports tensorflow_asr."""

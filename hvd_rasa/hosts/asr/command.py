@@ -1,0 +1,73 @@
+"""The `tensorflow_asr` command under a launcher: `train` on all ranks, any other on rank 0."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import logging
+import os
+from typing import Sequence
+
+from hvd_rasa.cluster.failure import ending_job_on_failure
+from hvd_rasa.cluster.job import current_job
+from hvd_rasa.cluster.ranks import world
+from hvd_rasa.console import say
+from hvd_rasa.errors import HvdRasaError
+from hvd_rasa.hosts.asr.flags import Flags, narrow_devices, read_flags
+from hvd_rasa.report import check_report_path, own_report, write_report
+
+_SUPPORTED = "3.1."
+
+
+def run_command(arguments: Sequence[str]) -> None:
+    """Returns only on success."""
+    flags = mistake = None
+    if arguments[:1] == ["train"] and not {"-h", "--help"} & set(arguments):
+        try:
+            flags = read_flags(arguments[1:])
+            narrow_devices(flags)
+        except HvdRasaError as error:
+            mistake = error  # Shown once, when the ranks can talk.
+    job = current_job()
+    os.environ["HVD_RASA"] = "0"  # A process that this one starts is no rank of the job.
+    with ending_job_on_failure(job.failures):
+        if mistake:
+            raise mistake
+        if flags:
+            _train(flags)
+        elif job.world.rank == 0:
+            if job.world.size > 1:
+                say("this command runs once, on rank 0")
+            importlib.import_module("tensorflow_asr.scripts").main()
+
+
+def import_host() -> None:
+    version = importlib.metadata.version("TensorFlowASR")
+    if not version.startswith(_SUPPORTED):
+        raise HvdRasaError(
+            f"TensorFlowASR {version} is not supported, only {_SUPPORTED}x. "
+            "HVD_RASA=0 runs it as stock."
+        )
+    if current_job().world.rank:
+        logging.disable(logging.WARNING)
+    importlib.import_module("tensorflow_asr")
+
+
+def _train(flags: Flags) -> None:
+    job = current_job()
+    world()
+    if not job.device.gpu and (flags.device_type == "gpu" or flags.devices) and not _on_cpu(flags):
+        raise HvdRasaError(f"The flags ask for a GPU, and {job.device.host} has none.")
+    if job.world.rank == 0:
+        check_report_path(job.settings.report)
+    import_host()
+    from hvd_rasa.hosts.asr.training import train
+
+    train(flags)
+    if job.settings.report:
+        reports = job.world.gather(own_report())
+        if job.world.rank == 0:
+            write_report(job.settings.report, reports)
+
+
+def _on_cpu(flags: Flags) -> bool:
+    return flags.device_type == "cpu"

@@ -1,0 +1,1 @@
+"""From manifests and records to checked, decoded clips."""

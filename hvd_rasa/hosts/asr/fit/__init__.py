@@ -1,0 +1,1 @@
+"""Updates, epochs and callbacks."""

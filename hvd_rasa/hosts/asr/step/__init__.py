@@ -1,0 +1,1 @@
+"""One pass of a speech model, forward and backward."""

@@ -1,0 +1,72 @@
+"""`tensorflow_asr train`, from the config to the last epoch. Every rank runs this."""
+
+from __future__ import annotations
+
+from tensorflow_asr.utils.file_util import clean_dir
+
+from hvd_rasa.batching.buckets import BucketPlan
+from hvd_rasa.cluster.job import current_job
+from hvd_rasa.console import readable_size, say
+from hvd_rasa.hosts.asr.data import records
+from hvd_rasa.hosts.asr.data.cache import AudioCache
+from hvd_rasa.hosts.asr.data.checks import datasets_of, load_corpora
+from hvd_rasa.hosts.asr.data.corpus import Corpus
+from hvd_rasa.hosts.asr.fit.epochs import Epochs
+from hvd_rasa.hosts.asr.fit.trainer import Trainer
+from hvd_rasa.hosts.asr.flags import Flags
+from hvd_rasa.hosts.asr.planning import make_plans, summary
+from hvd_rasa.hosts.asr.project import Project, load_pretrained, load_project
+from hvd_rasa.hosts.asr.step.probe import Probe
+from hvd_rasa.report import stopwatch
+
+
+def train(flags: Flags) -> None:
+    job = current_job()
+    leads = job.world.rank == 0
+    project = load_project(flags)
+    if leads:
+        load_pretrained(project)
+    probe, cache = Probe(project.model), AudioCache(job.host, job.settings.audio_cache)
+    corpora = load_corpora(project, probe, cache)
+    plans = make_plans(project, corpora, probe, job.world.size)
+    if leads:
+        _describe(corpora, plans)
+    with stopwatch.phase("preparation", project.model.name):
+        passes = project.ga_steps * max(bucket.passes for bucket in plans["training"].buckets)
+        trainer = Trainer(project, corpora, passes)
+        if flags.jit_compile:
+            _compile(trainer, corpora["training"], plans["training"])
+        if leads:
+            # Only now, so that a run that cannot start destroys nothing.
+            if flags.clean:
+                clean_dir(flags.modeldir)
+            _write_missing_records(project, corpora)
+        Epochs(project, trainer, corpora, plans).run()
+
+
+def _describe(corpora: dict[str, Corpus], plans: dict[str, BucketPlan]) -> None:
+    for use, corpus in corpora.items():
+        say(summary(use, corpus, plans[use]))
+        if left_out := sum(not clip.slot for clip in corpus.clips):
+            say(
+                f"{left_out:,} of them do not fit HVD_RASA_AUDIO_CACHE "
+                f"({readable_size(corpus.cache.limit)}), and are decoded in every epoch"
+            )
+
+
+def _compile(trainer: Trainer, corpus: Corpus, plan: BucketPlan) -> None:
+    samples = {bucket.shape: bucket.sample() for bucket in plan.buckets}
+    for number, ((rows, width, labels), part) in enumerate(samples.items(), 1):
+        if current_job().world.rank == 0:
+            shape = f"{rows} x {width / corpus.rate:.2f} s x {labels} labels"
+            say(f"compiling shape {number} of {len(samples)}: {shape}")
+        trainer.rehearse(corpus.collate(part))
+
+
+def _write_missing_records(project: Project, corpora: dict[str, Corpus]) -> None:
+    if project.flags.dataset_type == "tfrecord":
+        for use, corpus in corpora.items():
+            dataset = datasets_of(project)[use]
+            if dataset.tfrecords_dir and not records.record_files(dataset):
+                say(f"writing records to {dataset.tfrecords_dir}")
+                records.write_records(dataset, len(corpus.clips), corpus.as_records())

@@ -1,0 +1,41 @@
+"""The transducer's forward and backward sums, a whole column of time at once."""
+
+from __future__ import annotations
+
+import numpy as np
+
+
+def transducer_loss(
+    blank: np.ndarray, label: np.ndarray, frames: np.ndarray, labels: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each clip's loss, and the probabilities that its path takes each blank and each label.
+
+    `blank` and `label` are log probabilities, as [clip, frame, labels emitted so far].
+    """
+    blank, label = (np.moveaxis(x, 2, 0).astype(np.float64, order="C") for x in (blank, label))
+    columns, clips, _ = blank.shape
+    with np.errstate(all="ignore"):  # NaN is passed on, for the caller to name the clip.
+        # Within a column only blanks are taken, so a path between frames is a difference of these.
+        waited = np.cumsum(blank, axis=2) - blank
+
+        before = np.empty_like(blank)
+        before[0] = waited[0]
+        for u in range(1, columns):
+            entering = before[u - 1] + label[u - 1]
+            before[u] = waited[u] + np.logaddexp.accumulate(entering - waited[u], axis=1)
+
+        after, by_label = np.empty_like(blank), np.full_like(blank, -np.inf)
+        for u in reversed(range(columns)):
+            if u + 1 < columns:
+                by_label[u] = label[u] + after[u + 1]
+            leaving, ending = by_label[u].copy(), np.flatnonzero(labels == u)
+            leaving[ending, frames[ending] - 1] = blank[u, ending, frames[ending] - 1]
+            backwards = np.logaddexp.accumulate((leaving + waited[u])[:, ::-1], axis=1)
+            after[u] = backwards[:, ::-1] - waited[u]
+
+        losses = -after[0, :, 0]
+        reached = before + losses.reshape(1, clips, 1)
+        by_label = np.exp(reached + by_label)
+        by_blank = np.exp(reached + after) - by_label
+    by_blank, by_label = (np.moveaxis(x, 0, 2).astype(np.float32) for x in (by_blank, by_label))
+    return losses.astype(np.float32), by_blank, by_label
