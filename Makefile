@@ -1,19 +1,27 @@
 RASA := launch/with-env rasa
 ASR := launch/with-env asr
+SPEECH := --config-path ../config.yml.j2 --datadir . --dataset-type slice
 export RASA_TELEMETRY_ENABLED := false
 
-.PHONY: demo test test-quick lint
+.PHONY: demo demo-asr test test-quick lint
 
 demo:
 	cd examples/assistant && ../../$(RASA) horovodrun -np 2 rasa train --fixed-model-name demo
 	cd examples/assistant && ../../$(RASA) python -W ignore chat.py models/demo.tar.gz
 
+demo-asr:
+	rm -rf examples/speech/run
+	$(ASR) python examples/speech/make_clips.py examples/speech/run
+	cd examples/speech/run && ../../../$(ASR) horovodrun -np 2 tensorflow_asr train $(SPEECH) --modeldir .
+	cd examples/speech/run && ../../../$(ASR) tensorflow_asr test $(SPEECH) --h5 last.weights.h5 --outputdir . >test.log
+	cut -f 1-3 examples/speech/run/test-last.weights.tsv
+
 test: lint
-	$(RASA) pytest -q
-	$(ASR) pytest -q tests/core tests/keras_api
+	$(RASA) pytest -q tests/core tests/keras_api tests/rasa_host
+	$(ASR) pytest -q tests/core tests/keras_api tests/speech_host
 
 test-quick:
-	$(RASA) pytest -q -m "not slow"
+	$(RASA) pytest -q -m "not slow" tests/core tests/keras_api tests/rasa_host
 
 lint:
 	$(RASA) ruff check .

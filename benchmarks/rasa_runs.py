@@ -2,20 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
-import os
 import random
 import re
-import shutil
-import statistics
 import sys
-import time
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Callable, Sequence
+from typing import Any, Sequence
 
-import psutil
+from benchmarks.runs import Edit, Measured, watch
 
 # Stock Rasa, with a clock on its epochs and a count of its updates.
 _TIMED_STOCK = """
@@ -30,33 +24,6 @@ def end(self, epoch, logs=None, stock=Logger.on_epoch_end):
 Logger.on_epoch_begin, Logger.on_epoch_end = begin, end
 main()
 """
-_TIMEOUT = 2 * 3600
-Edit = Callable[[Path], None]
-
-
-@dataclass
-class Measured:
-    seconds: float
-    memory: int  # All processes together, with shared pages counted once.
-    largest_process: int
-    epochs: list[float] = field(default_factory=list)  # Of the DIETClassifier.
-    updates: int = 0
-    report: Any = None
-    scores: dict[str, float] = field(default_factory=dict)
-
-    @property
-    def steady_epoch(self) -> float:
-        """The first includes tracing. The mean covers all sizes of the growing batch."""
-        return statistics.mean(self.epochs[1:])
-
-
-def copy_project(source: Path, folder: Path, edits: Sequence[Edit]) -> None:
-    shutil.rmtree(folder, ignore_errors=True)
-    shutil.copytree(source, folder, copy_function=shutil.copyfile)
-    for path in [folder, *folder.rglob("*")]:
-        path.chmod(0o755 if path.is_dir() else 0o644)
-    for edit in edits:
-        edit(folder)
 
 
 def with_epochs(count: int) -> Edit:
@@ -93,7 +60,7 @@ def train(
     ours = ["horovodrun", "-np", str(ranks), "rasa"]
     program = ours if ranks else [sys.executable, "-c", _TIMED_STOCK]
     pinned = ["taskset", "-c", ",".join(map(str, cores))]
-    measured = _watch(
+    measured = watch(
         [*pinned, *program, *command], folder, HVD_RASA_REPORT="report.json", **settings
     )
     if ranks:
@@ -123,7 +90,7 @@ def _longest_diet(rows: list[Any]) -> list[Any]:
 
 
 def score_nlu(folder: Path) -> dict[str, float]:
-    _watch(["rasa", "test", "nlu", "-u", "tests/nlu.yml", "--no-plot"], folder)
+    watch(["rasa", "test", "nlu", "-u", "tests/nlu.yml", "--no-plot"], folder)
     intents = json.loads((folder / "results/intent_report.json").read_text())
     entities = json.loads((folder / "results/DIETClassifier_report.json").read_text())
     return {
@@ -133,27 +100,8 @@ def score_nlu(folder: Path) -> dict[str, float]:
 
 
 def score_stories(folder: Path) -> dict[str, float]:
-    _watch(["rasa", "test", "core", "-s", "tests/test_conversations.yml", "--no-plot"], folder)
+    watch(["rasa", "test", "core", "-s", "tests/test_conversations.yml", "--no-plot"], folder)
     stories = json.loads((folder / "results/story_report.json").read_text())[
         "conversation_accuracy"
     ]
     return {"stories passed": stories["correct"], "stories": stories["total"]}
-
-
-def _watch(command: Sequence[str], folder: Path, **variables: str) -> Measured:
-    environment = {**os.environ, "RASA_TELEMETRY_ENABLED": "false", **variables}
-    environment.pop("HVD_RASA", None)
-    start, together, largest = time.perf_counter(), 0, 0
-    with open(folder / "log.txt", "a") as log:
-        limited = ["timeout", str(_TIMEOUT), *command]
-        process = psutil.Popen(limited, cwd=folder, env=environment, stdout=log, stderr=log)
-        while process.poll() is None:
-            with contextlib.suppress(psutil.Error):
-                sizes = [child.memory_info() for child in process.children(recursive=True)]
-                shared = max((size.shared for size in sizes), default=0)
-                together = max(together, shared + sum(size.rss - size.shared for size in sizes))
-                largest = max([largest, *(size.rss for size in sizes)])
-            time.sleep(0.25)
-    if process.returncode:
-        raise SystemExit(f"A command failed with status {process.returncode}: see {log.name}")
-    return Measured(time.perf_counter() - start, together, largest)

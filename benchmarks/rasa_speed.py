@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, Callable, Sequence
 
 from benchmarks import rasa_runs as runs
-from benchmarks.rasa_runs import Edit, Measured
+from benchmarks.runs import Edit, Measured, copy_project
 
 _GIB = 2**30
 
@@ -36,7 +36,7 @@ class Bench:
         core: int = 0,
     ) -> Measured:
         folder = self._out / name
-        runs.copy_project(self._data / project, folder, edits)
+        copy_project(self._data / project, folder, edits)
         command = ["train"] if project == "sara" else ["train", "nlu"]
         cores = [self._cores[core]] if ranks == 1 else self._cores
         measured = runs.train(folder, command, ranks, cores, **settings or {})

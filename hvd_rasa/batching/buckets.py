@@ -54,7 +54,9 @@ class BucketPlan:
         for clips in self._divide(most_buckets):
             longest = sizes[clips].max(axis=0).tolist()
             passes = math.ceil(per_rank / max(1, budget // footprint(*longest)))
-            self.buckets.append(Bucket(clips, Shape(math.ceil(per_rank / passes), *longest), passes))
+            self.buckets.append(
+                Bucket(clips, Shape(math.ceil(per_rank / passes), *longest), passes)
+            )
         self.buckets.sort(key=lambda bucket: bucket.shape[1:])
 
     def steps(self, seed: Sequence[int], rank: int, batches_a_step: int = 1) -> list[list[Pass]]:

@@ -26,7 +26,13 @@ def make_plans(
         static = project.flags.jit_compile and use == "training"
         most = job.settings.buckets or (_MOST_BUCKETS_WITH_XLA if static else _MOST_BUCKETS)
         plans[use] = BucketPlan(
-            corpus.sizes, probe.footprint, job.memory_budget, ranks, project.batch_size, most, static
+            corpus.sizes,
+            probe.footprint,
+            job.memory_budget,
+            ranks,
+            project.batch_size,
+            most,
+            static,
         )
         for _, samples, labels in (bucket.shape for bucket in plans[use].buckets if static):
             if (size := probe.footprint(samples, labels)) > job.memory_budget:
