@@ -41,7 +41,7 @@ class BuildWithStartUpHook(build_py):
 setup(
     name="hvd-rasa",
     version="0.1.0",
-    description="Data-parallel training for Rasa and Keras, on Horovod",
+    description="Data-parallel training for Rasa, TensorFlowASR and Keras, on Horovod",
     long_description=(HERE / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     license="Apache-2.0",

@@ -1,4 +1,4 @@
-"""Data-parallel training for Rasa and Keras, on Horovod. `docs/keras.md` explains these names."""
+"""Data-parallel training on Horovod. `docs/keras.md` explains these names."""
 
 from __future__ import annotations
 

@@ -55,7 +55,8 @@ def import_host() -> None:
 def _train(flags: Flags) -> None:
     job = current_job()
     world()
-    if not job.device.gpu and (flags.device_type == "gpu" or flags.devices) and not _on_cpu(flags):
+    asked_for = flags.device_type or ("gpu" if flags.devices else None)
+    if asked_for == "gpu" and job.device.gpu is None:
         raise HvdRasaError(f"The flags ask for a GPU, and {job.device.host} has none.")
     if job.world.rank == 0:
         check_report_path(job.settings.report)
@@ -67,7 +68,3 @@ def _train(flags: Flags) -> None:
         reports = job.world.gather(own_report())
         if job.world.rank == 0:
             write_report(job.settings.report, reports)
-
-
-def _on_cpu(flags: Flags) -> bool:
-    return flags.device_type == "cpu"

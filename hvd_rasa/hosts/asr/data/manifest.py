@@ -1,4 +1,4 @@
-"""Reads a manifest of PATH, DURATION and TRANSCRIPT, however an editor or a spreadsheet saved it."""
+"""Reads a manifest of PATH, DURATION and TRANSCRIPT, as editors and spreadsheets save it."""
 
 from __future__ import annotations
 
