@@ -32,7 +32,7 @@ def test_invalid_yaml(tmp_path):
 
 def test_bad_config_of_a_policy_that_another_rank_prepares(tmp_path):
     make_project(tmp_path, [diet()], [ted(loss_type="hinge", similarity_type="inner")])
-    output = fails(tmp_path, "Wrong loss type 'hinge'")
+    output = fails(tmp_path, "loss_type=hinge")
     assert "Traceback" not in output
 
 

@@ -26,7 +26,7 @@ def vocabulary(folder, kind):
         return {"type": kind, "vocabulary": "words"}
     if kind == "sentencepiece":
         sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=iter(WORDS * 3), model_prefix="pieces", vocab_size=22, minloglevel=2
+            sentence_iterator=iter(WORDS * 3), model_prefix="pieces", vocab_size=21, minloglevel=2
         )
         return {"type": kind, "vocabulary": "pieces.model"}
     return {}

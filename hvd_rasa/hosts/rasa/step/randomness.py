@@ -106,5 +106,5 @@ def fixed_draws() -> list[Seam]:
     return [
         Seam(tf.random, "uniform", uniform),
         Seam(tf.random, "normal", lambda stock, shape, *args, **kwargs: tf.zeros(shape)),
-        Seam(tf.keras.layers.Dropout, "call", lambda stock, layer, inputs, **kwargs: inputs * 1),
+        Seam(tf.keras.layers.Dropout, "call", lambda stock, layer, inputs, *_, **__: inputs * 1),
     ]
