@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from typing import Any, Callable, Iterator, Sequence
 
 import tensorflow as tf
@@ -94,19 +95,15 @@ def _moments(
     add_up: Callable[[Any], Any], inputs: Any, axes: Sequence[int], mask: Any
 ) -> tuple[Any, Any]:
     shape = [1 if axis in axes else length for axis, length in enumerate(inputs.shape)]
+    order = [*axes, *(axis for axis in range(len(shape)) if axis not in axes)]
 
-    def total(values: tf.Tensor) -> tf.Tensor:
-        if mask is not None:
-            values = tf.where(tf.cast(mask, tf.bool)[..., None], values, tf.zeros((), values.dtype))
-        return tf.reduce_sum(values, axes, keepdims=True)
+    def as_rows(values: tf.Tensor) -> tf.Tensor:
+        """TensorFlow's CPU kernels broadcast and reduce much faster in two dimensions."""
+        return tf.reshape(tf.transpose(values, order), [-1, math.prod(shape)])
 
-    if mask is None:
-        positions = tf.reduce_prod(tf.gather(tf.shape(inputs, tf.int64), axes))
-        count = tf.fill(shape, tf.cast(positions, inputs.dtype))
-    else:
-        count = total(tf.ones_like(inputs))
-    mean = tf.math.divide_no_nan(total(inputs), count)
-    spread = total(tf.math.squared_difference(inputs, tf.stop_gradient(mean)))
+    if mask is not None:
+        mask = as_rows(tf.broadcast_to(tf.cast(mask, tf.bool)[..., None], tf.shape(inputs)))
+    count, mean, spread = _local_moments(as_rows(inputs), mask)
 
     # One collective carries the sums. In float64, squares about zero lose nothing that matters.
     count, mean, spread = (tf.cast(x, tf.float64) for x in (count, mean, spread))
@@ -115,6 +112,31 @@ def _moments(
     mean = tf.math.divide_no_nan(first, count)
     variance = tf.maximum(tf.math.divide_no_nan(second, count) - tf.square(mean), 0)
     return tf.cast(mean, inputs.dtype), tf.cast(variance, inputs.dtype)
+
+
+def _local_moments(rows: tf.Tensor, mask: Any) -> tuple[Any, Any, Any]:
+    """For each column: the count, the mean, and the sum of squares about it."""
+
+    def masked(values: tf.Tensor) -> tf.Tensor:
+        return values if mask is None else tf.where(mask, values, tf.zeros_like(values))
+
+    if mask is None:
+        count = tf.fill(rows.shape[1:], tf.cast(tf.shape(rows, tf.int64)[0], rows.dtype))
+    else:
+        count = tf.reduce_sum(tf.cast(mask, rows.dtype), 0)
+
+    @tf.custom_gradient  # Autodiff would make a whole tensor of each upstream vector.
+    def moments(values: tf.Tensor) -> Any:
+        mean = tf.math.divide_no_nan(tf.reduce_sum(masked(values), 0), count)
+        centred = masked(tf.nn.bias_add(values, -mean))
+
+        def backward(of_mean: tf.Tensor, of_spread: tf.Tensor) -> tf.Tensor:
+            each = tf.math.divide_no_nan(of_mean, count)
+            return masked(tf.nn.bias_add(centred * (2 * of_spread), each))
+
+        return (mean, tf.reduce_sum(tf.square(centred), 0)), backward
+
+    return (count, *moments(rows))
 
 
 def _sum(mine: tf.Tensor) -> tf.Tensor:

@@ -73,7 +73,8 @@ class Gradients:
         for index in range(len(parts) - 1):
             run_part(index, rehearsal=True)
         for index in reversed(range(len(parts))):
-            self.metrics.loss += run_part(index, rehearsal=False)
+            loss = run_part(index, rehearsal=False)  # May itself add to the metrics' loss.
+            self.metrics.loss += loss
             whole_batch.finish()
         whole_batch.finish()
         self.metrics.steps += 1
