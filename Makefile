@@ -3,7 +3,7 @@ ASR := launch/with-env asr
 SPEECH := --config-path ../config.yml.j2 --datadir . --dataset-type slice
 export RASA_TELEMETRY_ENABLED := false
 
-.PHONY: demo demo-asr test test-quick lint
+.PHONY: demo demo-asr test test-all test-rasa test-asr test-quick lint
 
 demo:
 	cd examples/assistant && ../../$(RASA) horovodrun -np 2 rasa train --fixed-model-name demo
@@ -16,9 +16,16 @@ demo-asr:
 	cd examples/speech/run && ../../../$(ASR) tensorflow_asr test $(SPEECH) --h5 last.weights.h5 --outputdir . >test.log
 	cut -f 1-3 examples/speech/run/test-last.weights.tsv
 
-test: lint
-	$(RASA) pytest -q tests/core tests/keras_api tests/rasa_host
-	$(ASR) pytest -q tests/core tests/keras_api tests/speech_host
+# The two stacks run side by side, since most tests leave a core idle.
+test: CHOICE := not thorough
+test test-all: lint
+	$(MAKE) --jobs 2 --keep-going --output-sync test-rasa test-asr CHOICE="$(CHOICE)"
+
+test-rasa:
+	$(RASA) pytest -q --durations 8 -m "$(CHOICE)" tests/core tests/keras_api tests/rasa_host
+
+test-asr:
+	$(ASR) pytest -q --durations 8 -m "$(CHOICE)" tests/core tests/keras_api tests/speech_host
 
 test-quick:
 	$(RASA) pytest -q -m "not slow" tests/core tests/keras_api tests/rasa_host

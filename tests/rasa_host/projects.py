@@ -76,7 +76,7 @@ def weights_in(archive):
 
 
 def updates_in(archive):
-    key = "optimizer/_iterations/.ATTRIBUTES/VARIABLE_VALUE"
+    key = "model/optimizer/_iterations/.ATTRIBUTES/VARIABLE_VALUE"
     return {name: int(tensors[key]) for name, tensors in weights_in(archive).items()}
 
 

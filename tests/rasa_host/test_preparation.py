@@ -101,7 +101,9 @@ def test_the_projects_own_data_keeps_stocks_fingerprint(importer):
 
 def test_fingerprints_repeat_and_see_any_change(importer, tmp_path):
     def after(change):
-        message = featurised(importer, tmp_path).training_examples[0]
+        message = next(
+            x for x in featurised(importer, tmp_path).training_examples if x.get("text")
+        )
         change(message)
         return message.fingerprint()
 

@@ -32,6 +32,7 @@ def test_same_seed_and_ranks_give_the_same_weights_on_either_transport(first, fo
     np.testing.assert_equal(weights_in(again.archive), weights_in(first.archive))
 
 
+@pytest.mark.thorough
 def test_plain_rasa_is_stock_and_makes_as_many_updates_of_the_same_tensors(first, folder):
     stock = train([], folder, "stock", "--force", "--augmentation", "2")
     assert "hvd-rasa: " not in stock.output

@@ -113,7 +113,8 @@ def test_second_run_is_a_cache_hit_with_or_without_the_plugin(first, folder):
     second = train(mpirun(2), folder, "second")
     assert "Starting to train" not in second.output
     np.testing.assert_equal(weights_in(second.archive), weights_in(first.archive))
-    assert "No training" in run([*STOCK, "train", "--dry-run"], cwd=folder).succeeded().output
+    plain = rasa([], folder, "train", "--dry-run").succeeded().output
+    assert "No training" in plain and "hvd-rasa: " not in plain
 
 
 def test_setting_that_changes_the_model_misses_the_cache(first, folder):
@@ -137,6 +138,6 @@ def test_fine_tunes_on_new_words(first, folder):
         > updates_in(first.archive)["train_TEDPolicy1"]
     )
     name = next(
-        name for name in before if name.startswith("_tf_layers/embed..dialogue/_dense/kernel")
+        name for name in before if name.endswith("dialogue/_dense/kernel/.ATTRIBUTES/VARIABLE_VALUE")
     )
     assert 0.5 < np.corrcoef(before[name].ravel(), after[name].ravel())[0, 1] < 1

@@ -42,7 +42,7 @@ def configure(folder, **learning):
         callback("TerminateOnNaN"),
         *learning.pop("callbacks", []),
     ]
-    make_project(folder, "transducer", 21, data, callbacks=callbacks, **learning)
+    make_project(folder, "jasper", 21, data, callbacks=callbacks, **learning)
 
 
 @pytest.fixture(scope="module")
@@ -127,7 +127,7 @@ def test_bad_clips_are_all_named_before_anything_is_lost(bad_project):
     (bad_project / "model").mkdir()
     (bad_project / "model/old").touch()
     done = train(mpirun(2), bad_project, "--clean", HVD_RASA_MEMORY_BUDGET="20M")
-    assert done.status != 0 and done.output.count("error: ") == 1
+    assert done.status != 0 and done.output.count("hvd-rasa: error: ") == 1
     assert "7 bad clips" in done.output and "Traceback" not in done.output
     for line, cause in enumerate(BAD_LINES.values(), 6):
         assert done.output.count(f"train.tsv:{line}: {cause}") == 1, done.output

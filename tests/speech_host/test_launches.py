@@ -11,7 +11,14 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize(
-    ("ranks", "selection"), [(1, "accumulation"), (2, ""), (3, "accumulation or synchronised")]
+    ("ranks", "selection"),
+    [
+        (2, "finite or noise"),
+        (3, "graph-transducer or xla-ctc or synchronised"),
+        pytest.param(1, "accumulation", marks=pytest.mark.thorough),
+        pytest.param(2, "accumulation or synchronised", marks=pytest.mark.thorough),
+        pytest.param(3, "graph-ctc or xla-transducer", marks=pytest.mark.thorough),
+    ],
 )
 def test_updates_are_stocks(ranks, selection):
     options = ["-xq", "--capture=no", "--tb=short", "-p", "no:cacheprovider", "-k", selection]

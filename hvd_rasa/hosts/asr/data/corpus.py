@@ -97,7 +97,8 @@ def read_clips(
 ) -> tuple[list[Clip], list[Problem]]:
     """From `record_files` if there are any, and otherwise from the dataset's manifests."""
     job = current_job()
-    tokenize = tf.function(tokenizer.tokenize).get_concrete_function(tf.TensorSpec([], tf.string))
+    tokenize = tf.function(tokenizer.tokenize, [tf.TensorSpec([], tf.string)], autograph=False)
+    tokenize = tokenize.get_concrete_function()
     clips, problems = [], []
     last_line = time.perf_counter()
     for place, item in _in_records(dataset, record_files) if record_files else _listed(dataset):

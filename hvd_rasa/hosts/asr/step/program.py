@@ -45,8 +45,9 @@ class Program:
         self._training_losses = losses(on_cpu and not xla)
         self._evaluation_losses = losses(on_cpu)
         options = {"jit_compile": True} if xla else {"input_signature": [_ANY_BATCH, _KEY]}
-        self._train = tf.function(self._forward_and_backward, **options)
-        self._evaluate = tf.function(self._forward_only, input_signature=[_ANY_BATCH])
+        # Stock has no AutoGraph either.
+        self._train = tf.function(self._forward_and_backward, autograph=False, **options)
+        self._evaluate = tf.function(self._forward_only, [_ANY_BATCH], autograph=False)
 
     def train(self, batch: Batch, key: Any) -> Outcome:
         try:
