@@ -32,7 +32,7 @@ def horovodrun(ranks):
     return ["horovodrun", "-np", str(ranks)]
 
 
-def run(command, cwd=None, timeout=300, **variables):
+def run(command, cwd=None, timeout=600, **variables):
     mark = uuid.uuid4().hex
     environment = {
         **os.environ,

@@ -37,5 +37,5 @@ def transducer_loss(
         reached = before + losses.reshape(1, clips, 1)
         by_label = np.exp(reached + by_label)
         by_blank = np.exp(reached + after) - by_label
-    by_blank, by_label = (np.moveaxis(x, 0, 2).astype(np.float32) for x in (by_blank, by_label))
-    return losses.astype(np.float32), by_blank, by_label
+    taken = np.moveaxis(np.stack([by_blank, by_label]), 1, 3).astype(np.float32, order="C")
+    return losses.astype(np.float32), taken[0], taken[1]

@@ -26,7 +26,12 @@ def diet(**options):
 
 
 def selector(**options):
-    return {"name": "ResponseSelector", **SMALL, "dense_dimension": {"text": 96}, **options}
+    return {
+        "name": "ResponseSelector",
+        **SMALL,
+        "dense_dimension": {"text": 96, "label": 96},
+        **options,
+    }
 
 
 def ted(**options):

@@ -6,11 +6,14 @@ from rasa.core.featurizers.single_state_featurizer import SingleStateFeaturizer
 from rasa.core.featurizers.tracker_featurizers import MaxHistoryTrackerFeaturizer
 from rasa.engine.storage.local_model_storage import LocalModelStorage
 from rasa.engine.storage.resource import Resource
+from rasa.engine.training import fingerprinting
+from rasa.nlu.classifiers.diet_classifier import DIETClassifier
 from rasa.nlu.featurizers.sparse_featurizer.count_vectors_featurizer import CountVectorsFeaturizer
 from rasa.nlu.tokenizers.whitespace_tokenizer import WhitespaceTokenizer
 from rasa.shared.core.generator import TrainingDataGenerator
 from rasa.shared.importers.importer import TrainingDataImporter
 from rasa.shared.utils import io
+from rasa.utils.common import override_defaults
 
 from hvd_rasa.hosts.rasa.seams import training_seams
 from hvd_rasa.patching import installed
@@ -101,9 +104,7 @@ def test_the_projects_own_data_keeps_stocks_fingerprint(importer):
 
 def test_fingerprints_repeat_and_see_any_change(importer, tmp_path):
     def after(change):
-        message = next(
-            x for x in featurised(importer, tmp_path).training_examples if x.get("text")
-        )
+        message = next(x for x in featurised(importer, tmp_path).training_examples if x.get("text"))
         change(message)
         return message.fingerprint()
 
@@ -116,6 +117,17 @@ def test_fingerprints_repeat_and_see_any_change(importer, tmp_path):
             lambda message: message.get("text_tokens")[0].set("pattern", {"a": True}),
         ]
         assert len({after(change) for change in changes}) == len(changes)
+
+
+def test_a_part_of_a_nested_setting_is_looked_up_by_the_key_that_stock_stores():
+    given, defaults = {"dense_dimension": {"text": 96}}, DIETClassifier.get_default_config()
+    stored = fingerprinting.calculate_fingerprint_key(
+        DIETClassifier, override_defaults(defaults, given), {}
+    )
+    ours, stocks = both_ways(
+        lambda: fingerprinting.calculate_fingerprint_key(DIETClassifier, {**defaults, **given}, {})
+    )
+    assert ours == stored != stocks
 
 
 def test_a_parsed_file_can_be_changed_by_its_reader():

@@ -36,12 +36,7 @@ WATCHED = {
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     quick = {"learning_rate": 0.01}
-    components = [
-        diet(epochs=25, **quick),
-        selector(epochs=15, **quick),
-        diet(epochs=10, **WATCHED),
-    ]
-    components = [components[2], *components[:2]]  # The last classifier's intent is the answer.
+    components = [diet(epochs=25, **quick), selector(epochs=15, **quick)]
     policies = [{"name": "RulePolicy"}, ted(epochs=6, **quick)]
     return make_project(tmp_path_factory.mktemp("an assistant é"), components, policies)
 
@@ -58,14 +53,14 @@ def test_shows_ranks_devices_and_throughput_once(first):
     assert first.output.count("2 ranks on 1 host") == 1
     assert re.search(r"rank 1 \(CPU, \d+ threads?\)", first.output)
     assert (
-        len(re.findall(r"DIETClassifier5 .* 25/25, [\d,]+ examples/s.* e_f1=", first.output)) == 1
+        len(re.findall(r"DIETClassifier4 .* 25/25, [\d,]+ examples/s.* e_f1=", first.output)) == 1
     )
     assert first.output.count("duplicated intents") == 1
     assert first.output.count("Finished training component 'TEDPolicy'") == 1
 
 
 def test_every_model_is_split_and_stories_are_prepared_beside_nlu(first):
-    assert first.output.count("trains on 2 ranks") == 4
+    assert first.output.count("trains on 2 ranks") == 3
     assert "stories and policies are prepared on rank 1" in first.output
 
 
@@ -80,10 +75,12 @@ def test_stock_rasa_alone_loads_the_model_and_it_has_learnt(first, folder):
     ]
 
 
-def test_validation_checkpoints_and_tensorboard(first, folder):
+def test_validation_checkpoints_and_tensorboard(tmp_path):
     from tensorflow.python.summary.summary_iterator import summary_iterator
 
-    assert re.search(r"DIETClassifier4 .* val_i_acc=.* val_e_f1=", first.output)
+    folder = make_project(tmp_path, [diet(epochs=10, **WATCHED)])
+    done = train(mpirun(2), folder, "watched", "nlu", HVD_RASA_REPORT="report.json")
+    assert re.search(r"DIETClassifier4 .* val_i_acc=.* val_e_f1=", done.output)
     for part, wanted in {
         "train": {"epoch_i_acc", "batch_t_loss"},
         "validation": {"epoch_e_f1"},
@@ -93,8 +90,9 @@ def test_validation_checkpoints_and_tensorboard(first, folder):
             value.tag for event in summary_iterator(str(events)) for value in event.summary.value
         }
         assert wanted <= tags
-    steps = first.report["ranks"][0]["components"]["DIETClassifier4"]["steps"]
-    assert 0 < updates_in(first.archive)["train_DIETClassifier4"] <= steps
+    report = json.loads((folder / "report.json").read_text())
+    steps = report["ranks"][0]["components"]["DIETClassifier4"]["steps"]
+    assert 0 < updates_in(done.archive)["train_DIETClassifier4"] <= steps
 
 
 def test_report_accounts_for_each_ranks_time(first):
@@ -130,7 +128,7 @@ def test_fine_tunes_on_new_words(first, folder):
         tuned = train(mpirun(2), folder, "tuned", *arguments, HVD_RASA_PLACEMENT="split")
     finally:
         (folder / "data/more.yml").unlink()
-    assert tuned.output.count("trains on 2 ranks") == 4
+    assert tuned.output.count("trains on 2 ranks") == 3
     # TED's layers keep their size, so it continues with Adam's state.
     before, after = (weights_in(done.archive)["train_TEDPolicy1"] for done in (first, tuned))
     assert (
@@ -138,6 +136,8 @@ def test_fine_tunes_on_new_words(first, folder):
         > updates_in(first.archive)["train_TEDPolicy1"]
     )
     name = next(
-        name for name in before if name.endswith("dialogue/_dense/kernel/.ATTRIBUTES/VARIABLE_VALUE")
+        name
+        for name in before
+        if name.endswith("dialogue/_dense/kernel/.ATTRIBUTES/VARIABLE_VALUE")
     )
     assert 0.5 < np.corrcoef(before[name].ravel(), after[name].ravel())[0, 1] < 1

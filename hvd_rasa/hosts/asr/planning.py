@@ -52,8 +52,8 @@ def summary(use: str, corpus: Corpus, plan: BucketPlan) -> str:
     )
 
 
-def show_plan(ranks: int, arguments: Sequence[str]) -> None:
-    project = load_project(read_flags(["--modeldir=.", "--dataset-type=slice", *arguments]))
+def show_plan(ranks: int, train_arguments: Sequence[str]) -> None:
+    project = load_project(read_flags(["--modeldir=.", "--dataset-type=slice", *train_arguments]))
     probe, job = Probe(project.model), current_job()
     corpora = load_corpora(project, probe, AudioCache(job.host, 0))
     print(

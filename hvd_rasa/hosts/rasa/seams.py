@@ -15,6 +15,7 @@ from rasa.engine.training import fingerprinting
 from rasa.nlu.classifiers.diet_classifier import DIETClassifier
 from rasa.shared.core.generator import TrainingDataGenerator
 from rasa.shared.nlu.training_data import loading
+from rasa.utils.common import override_defaults
 from rasa.utils.tensorflow.models import RasaModel, TransformerRasaModel
 from tqdm import tqdm
 
@@ -46,8 +47,11 @@ def training_seams() -> list[Seam]:
     ]
 
 
-def _key_with_settings(stock: Any, graph_component_class: type, config: Any, inputs: Any) -> str:
+def _key_with_settings(stock: Any, graph_component_class: Any, config: Any, inputs: Any) -> str:
     """A setting that gives another model must not hit the cache of a run without it."""
+    # Stock looks entries up by a shallow merge and stores them by this deep one, so a config that
+    # sets only a part of `dense_dimension` or the like would never hit.
+    config = override_defaults(graph_component_class.get_default_config(), config)
     job = current_job()
     changes = job.settings.changing_the_model()
     if "batch_size" in changes:
