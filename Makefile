@@ -1,9 +1,11 @@
 RASA := launch/with-env rasa
 ASR := launch/with-env asr
 SPEECH := --config-path ../config.yml.j2 --datadir . --dataset-type slice
+SUITES := suite-rasa suite-speech suite-keras-2 suite-keras-3
+PYTEST = pytest -q --durations 5 -m "$(CHOICE)"
 export RASA_TELEMETRY_ENABLED := false
 
-.PHONY: demo demo-asr test test-all test-rasa test-asr test-quick lint
+.PHONY: demo demo-asr test test-all test-quick $(SUITES) lint
 
 demo:
 	cd examples/assistant && ../../$(RASA) horovodrun -np 2 rasa train --fixed-model-name demo
@@ -16,16 +18,22 @@ demo-asr:
 	cd examples/speech/run && ../../../$(ASR) tensorflow_asr test $(SPEECH) --h5 last.weights.h5 --outputdir . >test.log
 	cut -f 1-3 examples/speech/run/test-last.weights.tsv
 
-# The two stacks run side by side, since most tests leave a core idle.
+# Two suites at a time, since most tests leave a core idle.
 test: CHOICE := not thorough
 test test-all: lint
-	$(MAKE) --jobs 2 --keep-going --output-sync test-rasa test-asr CHOICE="$(CHOICE)"
+	$(MAKE) --jobs 2 --keep-going --output-sync $(SUITES) CHOICE="$(CHOICE)"
 
-test-rasa:
-	$(RASA) pytest -q --durations 8 -m "$(CHOICE)" tests/core tests/keras_api tests/rasa_host
+suite-rasa:
+	$(RASA) $(PYTEST) tests/rasa_host
 
-test-asr:
-	$(ASR) pytest -q --durations 8 -m "$(CHOICE)" tests/core tests/keras_api tests/speech_host
+suite-speech:
+	$(ASR) $(PYTEST) tests/speech_host
+
+suite-keras-2:
+	$(RASA) $(PYTEST) tests/core tests/keras_api
+
+suite-keras-3:
+	$(ASR) $(PYTEST) tests/core tests/keras_api
 
 test-quick:
 	$(RASA) pytest -q -m "not slow" tests/core tests/keras_api tests/rasa_host

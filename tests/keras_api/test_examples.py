@@ -19,6 +19,7 @@ def test_the_resnet_learns_digits_on_two_ranks():
     assert accuracy(run_script(2, RESNET)) >= 0.97
 
 
+@pytest.mark.thorough
 def test_the_resnet_reads_a_folder_of_images(tmp_path):
     random = np.random.default_rng(0)
     for channel, name in enumerate(["red ones", "vertès"]):
@@ -32,6 +33,7 @@ def test_the_resnet_reads_a_folder_of_images(tmp_path):
     assert accuracy(run([sys.executable, RESNET, *options])) == 1
 
 
+@pytest.mark.thorough
 def test_the_fit_example_learns_digits_on_two_ranks(tmp_path):
     assert accuracy(run_script(2, CHECKOUT / "examples/keras_fit.py", cwd=tmp_path)) >= 0.9
     assert [path.name for path in tmp_path.iterdir()] == ["digits.weights.h5"]

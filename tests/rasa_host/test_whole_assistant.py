@@ -121,6 +121,7 @@ def test_setting_that_changes_the_model_misses_the_cache(first, folder):
     assert done.output.count("needs to be retrained") == 1
 
 
+@pytest.mark.thorough
 def test_fine_tunes_on_new_words(first, folder):
     add_examples(folder, "more.yml", {"greet": ["howdy partner", "salutations"]})
     try:
