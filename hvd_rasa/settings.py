@@ -54,7 +54,7 @@ class Settings:
     placement: str = _setting("auto", _one_of("auto", "split"))
     report: str | None = _setting(None, os.path.abspath)
     audio_cache: int | None = _setting(None, _size)
-    buckets: int | None = _setting(None, _whole_number(1))
+    buckets: int = _setting(1, _whole_number(1))
     bad_clips: str = _setting("stop", _one_of("stop", "skip"))
     max_tokens: int | None = _setting(None, _whole_number(1), changes_model=True)
     batch_size: str = _setting("global", _one_of("global", "per-rank"), changes_model=True)

@@ -34,6 +34,7 @@ def configure(folder, **learning):
     data = {
         "train_dataset_config": dataset("train", "train.tsv"),
         "eval_dataset_config": dataset("eval", "held.tsv"),
+        "test_dataset_configs": [{"name": "held", "data_paths": ["held.tsv"], "indefinite": False}],
     }
     callbacks = [
         callback("ModelCheckpoint", filepath="model/{epoch}.weights.h5", save_weights_only=True),
@@ -83,10 +84,11 @@ def test_rank_0_writes_checkpoints_logs_records_and_the_report(first, folder):
         assert [part["steps"] for part in rank["components"].values()] == [0, 12]
 
 
-def test_stock_saves_the_weights_as_a_model(first, folder):
-    flags = ["--config-path", "config.yml", "--h5", "model/2.weights.h5", "--output", "a.keras"]
-    assert "hvd-rasa: " not in run(["tensorflow_asr", "save", *flags], folder).succeeded().output
-    assert (folder / "a.keras").exists()
+def test_stock_loads_the_weights_and_transcribes(first, folder):
+    flags = [*FLAGS[:4], "--h5", "model/2.weights.h5", "--outputdir", ".", "--bs", "3"]
+    done = run(["tensorflow_asr", "test", *flags, "--dataset-type", "slice"], folder).succeeded()
+    assert "hvd-rasa: " not in done.output
+    assert len((folder / "held-2.weights.tsv").read_text().splitlines()) == 1 + 3
 
 
 def test_all_ranks_resume_from_records_and_stop_early_together(first, folder):

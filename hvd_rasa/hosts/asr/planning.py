@@ -15,8 +15,6 @@ from hvd_rasa.hosts.asr.flags import read_flags
 from hvd_rasa.hosts.asr.project import SEED, Project, load_project
 from hvd_rasa.hosts.asr.step.probe import Probe
 
-_MOST_BUCKETS, _MOST_BUCKETS_WITH_XLA = 64, 10
-
 
 def make_plans(
     project: Project, corpora: dict[str, Corpus], probe: Probe, ranks: int
@@ -24,14 +22,13 @@ def make_plans(
     job, plans = current_job(), {}
     for use, corpus in corpora.items():
         static = project.flags.jit_compile and use == "training"
-        most = job.settings.buckets or (_MOST_BUCKETS_WITH_XLA if static else _MOST_BUCKETS)
         plans[use] = BucketPlan(
             corpus.sizes,
             probe.footprint,
             job.memory_budget,
             ranks,
             project.batch_size,
-            most,
+            job.settings.buckets,
             static,
         )
         for _, samples, labels in (bucket.shape for bucket in plans[use].buckets if static):
