@@ -4,6 +4,7 @@ SPEECH := --config-path ../config.yml.j2 --datadir . --dataset-type slice
 SUITES := suite-rasa suite-speech suite-keras-2 suite-keras-3
 PYTEST = pytest -q --durations 5 -m "$(CHOICE)"
 export RASA_TELEMETRY_ENABLED := false
+export TF_CPP_MIN_LOG_LEVEL ?= 3
 
 .PHONY: demo demo-asr test test-all test-quick $(SUITES) lint
 

@@ -76,7 +76,7 @@ def sara(bench: Bench) -> None:
 
 
 def no_crf(bench: Bench) -> None:
-    edits = [runs.with_epochs(3), runs.without_entities]
+    edits = [runs.with_epochs(2), runs.without_entities]
     ours = bench.train("no-crf", "hwu64", 2, edits)
     stock = bench.train("no-crf-stock", "hwu64", 0, edits)
     bench.figure(
@@ -85,7 +85,7 @@ def no_crf(bench: Bench) -> None:
 
 
 def scaling(bench: Bench) -> None:
-    edits = [runs.with_epochs(4)]
+    edits = [runs.with_epochs(3)]
     one, two = (bench.train(f"ranks-{ranks}", "hwu64", ranks, edits) for ranks in (1, 2))
     bench.figure("two ranks against one", one.steady_epoch / two.steady_epoch, "1.8")
     with ThreadPoolExecutor(2) as pool:

@@ -18,9 +18,10 @@ pipeline:
     constrain_similarities: true
     random_seed: 1
 policies:
+  - name: MemoizationPolicy
   - name: RulePolicy
   - name: TEDPolicy
     max_history: 5
-    epochs: 40
+    epochs: 200
     constrain_similarities: true
     random_seed: 1

@@ -26,6 +26,8 @@ stories:
       - action: utter_confirm
       - intent: affirm
       - action: utter_booked
+      - intent: goodbye
+      - action: utter_goodbye
 rules:
   - rule: answers a question at any time
     steps:

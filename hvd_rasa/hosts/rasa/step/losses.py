@@ -123,18 +123,17 @@ class Losses:
             if run.decodes_entities and not run.rehearsal:
                 counts.add(tags, crf.best_tags(scores, lengths, transitions))
             likelihoods, backward = crf.log_likelihood(scores, tags, lengths, transitions)
-            return [likelihoods, np.float32(counts.f1())], lambda dy, _: backward(dy)
+            shares = np.full_like(likelihoods, run.weight / max(len(likelihoods), 1))
+            return [likelihoods, shares, np.float32(counts.f1())], lambda dy, *_: backward(dy)
 
-        likelihoods, f1 = self._bridge.call(
+        likelihoods, shares, f1 = self._bridge.call(
             forward,
             [logits, tf.convert_to_tensor(layer.transition_params)],
             [tf.cast(tokens.pack(tag_ids)[:, 0], tf.int64), tokens.lengths],
-            [[None], []],
+            [[None], [None], []],
         )
-        count = tf.cast(tf.size(likelihoods), tf.float32)
-        shares = tf.ones_like(likelihoods) * self._weight / count
         whole, shares = self._bridge.whole_batch(
-            [likelihoods, shares], tf.zeros_like(shares, "int32")
+            [likelihoods, tf.stop_gradient(shares)], tf.zeros_like(likelihoods, "int32")
         )
         with self._bridge.common():
             loss = tf.reduce_mean(-whole * (layers._scale_loss(whole) if layer.scale_loss else 1))
