@@ -120,7 +120,6 @@ def options(bench: Bench) -> None:
     for name, settings in {
         "defaults": {},
         "horovod-transport": {"HVD_RASA_TRANSPORT": "horovod"},
-        "compression": {"HVD_RASA_COMPRESSION": "bfloat16"},
         "onednn": {"TF_ENABLE_ONEDNN_OPTS": "1"},
         "xla": {"TF_XLA_FLAGS": "--tf_xla_auto_jit=2 --tf_xla_cpu_global_jit"},
     }.items():
