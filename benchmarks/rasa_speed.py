@@ -121,7 +121,6 @@ def options(bench: Bench) -> None:
         "defaults": {},
         "horovod-transport": {"HVD_RASA_TRANSPORT": "horovod"},
         "onednn": {"TF_ENABLE_ONEDNN_OPTS": "1"},
-        "xla": {"TF_XLA_FLAGS": "--tf_xla_auto_jit=2 --tf_xla_cpu_global_jit"},
     }.items():
         bench.train(name, "long_message", 2, [runs.with_epochs(2)], settings=settings)
 
