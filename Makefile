@@ -10,7 +10,7 @@ export TF_CPP_MIN_LOG_LEVEL ?= 3
 
 demo:
 	cd examples/assistant && ../../$(RASA) horovodrun -np 2 rasa train --fixed-model-name demo
-	cd examples/assistant && ../../$(RASA) python -W ignore chat.py models/demo.tar.gz
+	cd examples/assistant && ../../$(RASA) python chat.py models/demo.tar.gz 2>models/chat.log
 
 demo-asr:
 	rm -rf examples/speech/run
