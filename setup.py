@@ -41,7 +41,7 @@ class BuildWithStartUpHook(build_py):
 setup(
     name="hvd-rasa",
     version="0.1.0",
-    description="Data-parallel training for Rasa, TensorFlowASR and Keras, on Horovod",
+    description="Parallel training for Rasa, TensorFlowASR and Keras, on Horovod",
     long_description=(HERE / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     license="Apache-2.0",
@@ -49,9 +49,14 @@ setup(
     packages=find_packages(include=["hvd_rasa", "hvd_rasa.*"]),
     package_data={"hvd_rasa": ["py.typed"]},
     ext_modules=[kernels(name, flags) for name, flags in INSTRUCTION_SETS.items()],
-    install_requires=["tensorflow>=2.12", "mpi4py>=3.1", "numpy", "psutil", "cloudpickle"],
-    # Horovod is compiled against the TensorFlow that is installed: see `hvd-rasa build-horovod`.
-    extras_require={"horovod": ["horovod==0.28.1"], "test": ["pytest"]},
+    install_requires=["mpi4py>=3.1", "numpy", "psutil", "cloudpickle"],
+    extras_require={
+        # Not required, or pip would put it over a `tensorflow-cpu` that is installed.
+        "tensorflow": ["tensorflow>=2.12"],
+        # It is compiled against the TensorFlow that is installed: see `hvd-rasa build-horovod`.
+        "horovod": ["horovod==0.28.1"],
+        "test": ["pytest"],
+    },
     entry_points={"console_scripts": ["hvd-rasa = hvd_rasa.cli.main:main"]},
     cmdclass={"build_py": BuildWithStartUpHook},
 )

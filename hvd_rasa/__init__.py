@@ -1,4 +1,4 @@
-"""Data-parallel training on Horovod. `docs/keras.md` explains these names."""
+"""Parallel training on Horovod. `docs/keras.md` and `docs/pipelines.md` explain these names."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ _HOMES = {
     "DistributedOptimizer": "training.distributed_optimizer",
     "HvdRasaError": "errors",
     "LARS": "optimizers.lars",
+    "Pipeline": "stages.model",
     "PolynomialDecayWithWarmup": "optimizers.schedules",
     "SyncBatchNormalization": "replicas.batch_norm",
     "broadcast": "optimizers.broadcasting",

@@ -81,6 +81,50 @@ def weights_of(model: Any) -> list[Any]:
     return list(model.weights)
 
 
+def losses_of_last_call(layer: Any) -> list[Any]:
+    """Those of `add_loss` and of activity regularisers."""
+    if KERAS_3:
+        return [loss for part in layers_of(layer) for loss in part._get_own_losses()]
+    return [loss for part in layers_of(layer) for loss in part._eager_losses if tf.is_tensor(loss)]
+
+
+def own_penalties(layer: Any) -> list[Any]:
+    """The regularisers of a layer's weights, without those of the layers within it."""
+    if KERAS_3:
+        weights = layer._trainable_variables
+        return [v.regularizer(v) for v in weights if v.trainable and v.regularizer is not None]
+    return [loss for penalty in layer._callable_losses if (loss := penalty()) is not None]
+
+
+def settings_of(layer: Any) -> tuple[str, dict[str, Any]]:
+    """A layer's class and plain attributes. Not every layer has a config."""
+    plain = {
+        name: value
+        for name, value in vars(layer).items()
+        if isinstance(value, (int, float)) and not isinstance(value, bool) and name[0] != "_"
+    }
+    return type(layer).__name__, plain
+
+
+def sequential_for(layers: Sequence[Any], sample: Any) -> Any:
+    """A built model that takes inputs like `sample`, of any length if its layers can."""
+    value = sample
+    for layer in layers:
+        value = layer(value, training=False)
+    if tf.is_tensor(sample):
+        width = list(sample.shape[1:][-1:]) * sample.dtype.is_floating
+        for shape in ([None] * (sample.shape.rank - 1 - len(width)) + width, sample.shape[1:]):
+            with contextlib.suppress(Exception):
+                return keras.Sequential([keras.Input(shape, dtype=sample.dtype.name), *layers])
+    model = keras.Sequential(list(layers))
+    model.built = True
+    return model
+
+
+def steps_per_execution(model: Any) -> int:
+    return int(model.steps_per_execution if KERAS_3 else model._steps_per_execution)
+
+
 def inner_optimizer(optimizer: Any) -> Any:
     """The optimizer within a LossScaleOptimizer, or else `optimizer` itself."""
     scales_loss = isinstance(optimizer, keras.mixed_precision.LossScaleOptimizer)
@@ -113,6 +157,30 @@ def build_optimizer(optimizer: Any, variables: Sequence[Any]) -> None:
             optimizer.build(list(variables))
 
 
+def build_naming_slots(optimizer: Any, variables: dict[str, Any]) -> dict[str, Any]:
+    """Builds an optimizer, and names its state by the variables that each part belongs to."""
+    names = {variable_key(variable): name for name, variable in variables.items()}
+    slots: dict[str, Any] = {}
+    make = optimizer.add_variable_from_reference
+
+    def make_and_note(*arguments: Any, **options: Any) -> Any:
+        reference = arguments[0] if arguments else options.get("reference_variable")
+        owner = names[variable_key(options.get("model_variable", reference))]
+        slot = make(*arguments, **options)
+        slots[f"{owner}/{sum(name.startswith(f'{owner}/') for name in slots)}"] = slot
+        return slot
+
+    if variables:
+        with overriding(optimizer, "add_variable_from_reference", make_and_note):
+            build_optimizer(optimizer, list(variables.values()))
+    noted = set(map(id, slots.values()))
+    for place, other in enumerate(x for x in optimizer_state(optimizer) if id(x) not in noted):
+        # Counters are alike on all stages. Anything else can only be told by its stage.
+        stage = f"{min(variables)} to {max(variables)}/" if len(other.shape) else ""
+        slots[f"{stage}other/{place}"] = other
+    return slots
+
+
 def trained_by(optimizer: Any, candidates: Sequence[Any] = ()) -> list[Any]:
     """The variables that an optimizer is built for, in order. Keras 2 keeps only their keys."""
     inner = inner_optimizer(optimizer)
@@ -128,7 +196,7 @@ def optimizer_state(optimizer: Any) -> list[Any]:
     if KERAS_3:
         return list(optimizer.variables)
     inner = inner_optimizer(optimizer)
-    state = [inner.iterations, *inner.variables(), rate_variable(inner)]
+    state = [inner.iterations, rate_variable(inner), *inner.variables()]
     if inner is not optimizer and optimizer.dynamic:
         state += [optimizer._loss_scale.current_loss_scale, optimizer._loss_scale.counter]
     return list({id(v): v for v in state if v is not None}.values())

@@ -9,13 +9,13 @@ import resource
 import time
 from collections import defaultdict
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Iterator
 
 import psutil
 
 from hvd_rasa.cluster.job import current_job
 from hvd_rasa.errors import HvdRasaError
+from hvd_rasa.files import whole_file
 
 VERSION = 1
 PHASES = ("preparation", "input", "compute", "communication", "waiting")
@@ -30,6 +30,7 @@ class Account:
     bytes_sent: int = 0
     epoch_seconds: list[float] = field(default_factory=list)
     peak_memory: int = 0
+    snapshot_seconds: list[float] = field(default_factory=list)
 
     def as_json(self) -> dict[str, Any]:
         speed = self.examples / sum(self.epoch_seconds) if self.epoch_seconds else None
@@ -56,6 +57,12 @@ class Stopwatch:
             yield
         finally:
             self._switch(*before)
+
+    @contextlib.contextmanager
+    def saving_snapshot(self) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.account.snapshot_seconds.append(time.perf_counter() - start)
 
     def as_json(self) -> dict[str, Any]:
         self._switch(self._component, self._phase)
@@ -89,6 +96,5 @@ def own_report() -> dict[str, Any]:
 
 
 def write_report(path: str, ranks: list[dict[str, Any]]) -> None:
-    partial = Path(f"{path}.{os.getpid()}.partial")
-    partial.write_text(json.dumps({"version": VERSION, "ranks": ranks}, indent=1) + "\n")
-    partial.replace(path)
+    with whole_file(path) as file:
+        file.write(json.dumps({"version": VERSION, "ranks": ranks}, indent=1).encode() + b"\n")

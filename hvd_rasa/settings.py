@@ -31,6 +31,19 @@ def _whole_number(least: int) -> Callable[[str], int]:
     return parse
 
 
+def _seconds(least: float) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?", text) or float(text) < least:
+            raise ValueError(f"a number of seconds, {least} or more")
+        return float(text)
+
+    return parse
+
+
+def _path(text: str) -> str:
+    return os.path.abspath(os.path.expanduser(text))
+
+
 def _one_of(*choices: str) -> Callable[[str], str]:
     def parse(text: str) -> str:
         if text.lower() not in choices:
@@ -52,7 +65,10 @@ class Settings:
     threads: int | None = _setting(None, _whole_number(1))
     transport: str = _setting("auto", _one_of("auto", "horovod", "mpi"))
     placement: str = _setting("auto", _one_of("auto", "split"))
-    report: str | None = _setting(None, os.path.abspath)
+    report: str | None = _setting(None, _path)
+    snapshot_dir: str | None = _setting(None, _path)
+    snapshot_seconds: float | None = _setting(None, _seconds(0.001))
+    timeout: float = _setting(120, _seconds(2))
     audio_cache: int | None = _setting(None, _size)
     buckets: int = _setting(1, _whole_number(1))
     bad_clips: str = _setting("stop", _one_of("stop", "skip"))

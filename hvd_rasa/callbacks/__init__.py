@@ -3,6 +3,7 @@
 from hvd_rasa.callbacks.agreement import Broadcast, DriftCheck, EarlyStopping
 from hvd_rasa.callbacks.metrics import ExactMetrics
 from hvd_rasa.callbacks.progress import Progress
+from hvd_rasa.callbacks.snapshots import Snapshots
 from hvd_rasa.callbacks.warmup import LearningRateWarmup
 from hvd_rasa.callbacks.writers import ModelCheckpoint, TensorBoard
 
@@ -14,5 +15,6 @@ __all__ = [
     "LearningRateWarmup",
     "ModelCheckpoint",
     "Progress",
+    "Snapshots",
     "TensorBoard",
 ]

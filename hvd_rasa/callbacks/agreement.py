@@ -6,7 +6,7 @@ from typing import Any
 
 from hvd_rasa import keras_compat
 from hvd_rasa.arguments import whole_number
-from hvd_rasa.callbacks.base import Callback, stock
+from hvd_rasa.callbacks.base import Callback, pipeline_of, stock
 from hvd_rasa.cluster.ranks import world
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.optimizers.broadcasting import broadcast
@@ -37,7 +37,8 @@ class DriftCheck(Callback):
         if world().size == 1 or (epoch + 1) % self.every_epochs:
             return
         variables = self.model.trainable_variables
-        if difference := first_difference(world(), variables, (v.numpy() for v in variables)):
+        ranks = pipeline.grid.peers if (pipeline := pipeline_of(self.model)) else world()
+        if difference := first_difference(ranks, variables, (v.numpy() for v in variables)):
             raise HvdRasaError(
                 f"Ranks have drifted apart by epoch {epoch + 1}: {difference}. Update every "
                 "weight through a DistributedOptimizer, and change rates on all ranks alike."

@@ -14,3 +14,8 @@ class Callback(stock.Callback):
         super().__init__()
         # Spares Keras 2 from converting the logs after every batch.
         self._supports_tf_logs = True
+
+
+def pipeline_of(model: Any) -> Any:
+    """What runs the pipeline, if a callback's model is one of its stages."""
+    return vars(model).get("pipeline_runner")

@@ -22,7 +22,7 @@ class ExactMetrics(Callback):
     def __init__(self) -> None:
         super().__init__()
         self._fitting = False
-        self._states: dict[str, _State] = {}  # By the prefix of their logs.
+        self._states: dict[str, MetricState] = {}  # By the prefix of their logs.
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._fitting = True
@@ -37,7 +37,7 @@ class ExactMetrics(Callback):
         if world().size == 1:
             return
         if self._fitting:
-            self._states.setdefault("", _State(self.model))
+            self._states.setdefault("", MetricState(self.model))
             return
         model: Any = self.model
 
@@ -45,22 +45,22 @@ class ExactMetrics(Callback):
             """What a callback changes does not reach the result of `evaluate`, but this does."""
             detach(model, FINAL_LOGS)
             logs = dict(getattr(model, FINAL_LOGS)(logs))
-            _combine(logs, {"": _State(model)})
+            _combine(logs, {"": MetricState(model)})
             return logs
 
         attach(model, FINAL_LOGS, final_logs)
 
     def on_test_end(self, logs: Any = None) -> None:
         if self._fitting and world().size > 1:
-            self._states["val_"] = _State(self.model)
+            self._states["val_"] = MetricState(self.model)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         if world().size > 1 and logs is not None:
-            self._states.setdefault("", _State(self.model))
+            self._states.setdefault("", MetricState(self.model))
             _combine(logs, self._states)
 
 
-class _State:
+class MetricState:
     """The model's metrics at one moment."""
 
     def __init__(self, model: Any) -> None:
@@ -79,7 +79,7 @@ class _State:
         return results
 
 
-def _combine(logs: dict[str, Any], states: dict[str, _State]) -> None:
+def _combine(logs: dict[str, Any], states: dict[str, MetricState]) -> None:
     """Changes `logs` in place. A rank that did not validate gets the others' results."""
     ranks = world()
     everyones = ranks.allgather("adding up metrics", {p: s.values for p, s in states.items()})

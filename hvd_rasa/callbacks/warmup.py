@@ -6,17 +6,17 @@ import math
 from typing import Any
 
 from hvd_rasa.arguments import non_negative, whole_number
-from hvd_rasa.callbacks.base import Callback
+from hvd_rasa.callbacks.base import Callback, pipeline_of
 from hvd_rasa.cluster.ranks import world
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.keras_compat import rate_variable
-from hvd_rasa.optimizers.synchroniser import Synchroniser, synchronisers_of
+from hvd_rasa.optimizers.synchroniser import synchronisers_of
 
 
 class LearningRateWarmup(Callback):
     """Raises the rate in a line, update by update, from the optimizer's own to `scale` times that.
 
-    `scale` defaults to the number of ranks. `warmup_updates` overrides `warmup_epochs`.
+    `scale` defaults to the number of replicas. `warmup_updates` overrides `warmup_epochs`.
     """
 
     def __init__(
@@ -34,34 +34,38 @@ class LearningRateWarmup(Callback):
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._started = False
-        if not synchronisers_of(self.model):
+        if not self._updaters():
             raise HvdRasaError("LearningRateWarmup needs a model with a DistributedOptimizer.")
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         if not self._started:  # Not before: a checkpoint may still be restored.
             self._started = True
-            for synchroniser in synchronisers_of(self.model):
-                self._start(synchroniser)
+            for updater in self._updaters():
+                self._start(updater)
 
     def on_train_end(self, logs: Any = None) -> None:
-        for synchroniser in synchronisers_of(self.model):
-            synchroniser.ramp.stop()
+        for updater in self._updaters():
+            updater.ramp.stop()
 
-    def _start(self, synchroniser: Synchroniser) -> None:
-        variable = rate_variable(synchroniser.optimizer)
+    def _updaters(self) -> list[Any]:
+        pipeline = pipeline_of(self.model)
+        return [pipeline.updater] if pipeline else synchronisers_of(self.model)
+
+    def _start(self, updater: Any) -> None:
+        variable = rate_variable(updater.optimizer)
         if variable is None:
             raise HvdRasaError(
                 "LearningRateWarmup needs a constant learning_rate. Put the warm-up in the "
                 "schedule, as hvd_rasa.PolynomialDecayWithWarmup does."
             )
-        mine = (float(variable.numpy()), int(synchroniser.optimizer.iterations.numpy()))
+        mine = (float(variable.numpy()), int(updater.optimizer.iterations.numpy()))
         rate, done = world().broadcast("starting the warm-up", mine)
-        updates = self._updates(synchroniser.passes)
-        scale = world().size if self.scale is None else self.scale
+        updates = self._updates(updater.passes)
+        scale = updater.replicas if self.scale is None else self.scale
         if done <= updates:
             # A resumed optimizer holds the rate of its last update, part of the way up.
             first = rate / (1 + (scale - 1) * (done - 1) / updates) if done else rate
-            synchroniser.ramp.start(updates, first, first * scale)
+            updater.ramp.start(updates, first, first * scale)
 
     def _updates(self, passes: int) -> int:
         if self.warmup_updates is not None or not self.warmup_epochs:

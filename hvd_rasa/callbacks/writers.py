@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 from typing import Any, Callable
 
-from hvd_rasa.callbacks.base import Callback, stock
+from hvd_rasa.callbacks.base import Callback, pipeline_of, stock
 from hvd_rasa.cluster.ranks import rank
 from hvd_rasa.keras_compat import overriding
 
@@ -16,7 +16,9 @@ class ModelCheckpoint(stock.ModelCheckpoint):
     """Keras's ModelCheckpoint. Rank 0 writes, and a crash leaves no half-written file in place."""
 
     def _save_model(self, *arguments: Any, **options: Any) -> None:
-        if rank() == 0:
+        if pipeline_of(self.model):  # All its stages take part.
+            super()._save_model(*arguments, **options)
+        elif rank() == 0:
             method = "save_weights" if self.save_weights_only else "save"
             with overriding(self.model, method, atomic(getattr(self.model, method))):
                 super()._save_model(*arguments, **options)

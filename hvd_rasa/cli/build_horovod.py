@@ -11,10 +11,12 @@ import subprocess
 import sys
 import tarfile
 import tempfile
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from hvd_rasa.cli import toolchain
+from hvd_rasa.cluster.devices import visible_gpus
+from hvd_rasa.cluster.installation import tensorflow_version
 from hvd_rasa.console import say
 from hvd_rasa.errors import HvdRasaError
 
@@ -22,29 +24,32 @@ HOROVOD = "horovod-0.28.1"
 SOURCE_SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
 # Kept apart from the environment. Horovod needs pkg_resources, and predates CMake 4.
 BUILD_TOOLS = ["setuptools==70.3.0", "wheel==0.45.1", "cmake==3.31.6"]
-DEBIAN_PACKAGES = {
-    "g++": "g++",
-    "make": "make",
-    "mpirun": "openmpi-bin",
-    "mpicxx": "libopenmpi-dev",
-}
 
 
 def add_to(commands: Any) -> None:
     parser = commands.add_parser(
         "build-horovod", help="compile and install Horovod for the installed TensorFlow"
     )
-    parser.set_defaults(run=lambda _: install_horovod())
+    parser.add_argument(
+        "--device",
+        choices=["cpu", "cuda"],
+        help="cuda adds NCCL (default: cuda if this host has a GPU and all that the build needs)",
+    )
+    parser.set_defaults(run=lambda arguments: install_horovod(arguments.device))
 
 
-def install_horovod() -> None:
-    missing = [package for tool, package in DEBIAN_PACKAGES.items() if not shutil.which(tool)]
-    if missing:
-        raise HvdRasaError(
-            "Horovod needs a C++ compiler and MPI. On Debian or Ubuntu, run: "
-            f"sudo apt-get install {' '.join(missing)}"
-        )
-    flags = _build_flags()
+def install_horovod(device: str | None) -> None:
+    if device is None and os.environ.get("HOROVOD_GPU_OPERATIONS"):
+        device = "cuda"
+    if device is None and visible_gpus():
+        lacking = toolchain.missing_for_cuda()
+        device = "cpu" if lacking else "cuda"
+        for fault in lacking:
+            say(f"warning: building without NCCL, so gradients will pass through the CPU. {fault}")
+    faults = toolchain.missing_for_cpu()
+    if faults := faults + (toolchain.missing_for_cuda() if device == "cuda" else []):
+        raise HvdRasaError("\n  ".join(["Horovod cannot be built:", *faults]))
+    flags = _build_flags(device == "cuda")
     folder = _wheel_folder(flags)
     if not any(folder.glob("*.whl")):
         _build_wheel(folder, flags)
@@ -54,7 +59,7 @@ def install_horovod() -> None:
     say(f"installed {wheel}")
 
 
-def _build_flags() -> dict[str, str]:
+def _build_flags(cuda: bool) -> dict[str, str]:
     """Horovod's build variables. The user's own, such as HOROVOD_GPU_OPERATIONS, win."""
     return {
         "HOROVOD_WITH_TENSORFLOW": "1",
@@ -62,21 +67,13 @@ def _build_flags() -> dict[str, str]:
         "HOROVOD_WITHOUT_PYTORCH": "1",
         "HOROVOD_WITHOUT_MXNET": "1",
         "HOROVOD_WITHOUT_GLOO": "1",
+        **({"HOROVOD_GPU_OPERATIONS": "NCCL"} if cuda else {}),
         **{
             name: value
             for name, value in os.environ.items()
             if re.match("HOROVOD_(GPU|NCCL|CUDA|BUILD)", name)
         },
     }
-
-
-def _tensorflow_version() -> str:
-    for name in ("tensorflow", "tensorflow-cpu", "tensorflow-cpu-aws"):
-        try:
-            return metadata.version(name)
-        except metadata.PackageNotFoundError:
-            continue
-    raise HvdRasaError("Install TensorFlow first: Horovod is compiled against it.")
 
 
 def _wheel_folder(flags: dict[str, str]) -> Path:
@@ -87,7 +84,7 @@ def _wheel_folder(flags: dict[str, str]) -> Path:
     cache = Path(os.environ.get("HVD_RASA_CACHE") or Path(user_cache) / "hvd-rasa")
     python = "{}.{}".format(*sys.version_info)
     digest = hashlib.sha256(build.encode()).hexdigest()[:8]
-    return cache / "wheels" / f"{HOROVOD}-py{python}-tf{_tensorflow_version()}-{digest}"
+    return cache / "wheels" / f"{HOROVOD}-py{python}-tf{tensorflow_version()}-{digest}"
 
 
 def _build_wheel(folder: Path, flags: dict[str, str]) -> None:
@@ -124,6 +121,9 @@ def _fetch_source(scratch: Path, environment: dict[str, str]) -> Path:
     cmake = scratch / HOROVOD / "horovod" / "tensorflow" / "CMakeLists.txt"
     lines = cmake.read_text().splitlines(keepends=True)
     cmake.write_text("".join(line for line in lines if "xla_mpi_ops.cc" not in line))
+    # Debugging symbols slow the build, and make the library many times larger.
+    setup = scratch / HOROVOD / "setup.py"
+    setup.write_text(setup.read_text().replace("'RelWithDebInfo'", "'Release'"))
     return scratch / HOROVOD
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from hvd_rasa.cli import build_horovod, plan
+from hvd_rasa.cli import build_horovod, doctor, lingvo, plan
 from hvd_rasa.console import say
 from hvd_rasa.errors import HvdRasaError
 
@@ -12,7 +12,7 @@ from hvd_rasa.errors import HvdRasaError
 def main() -> int:
     parser = argparse.ArgumentParser(prog="hvd-rasa")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (build_horovod, plan):
+    for command in (build_horovod, doctor, lingvo, plan):
         command.add_to(commands)
     arguments, others = parser.parse_known_args()
     arguments.others = others

@@ -36,7 +36,7 @@ def claim_device(host: Group, threads: int | None) -> Device:
     for name in _THREAD_VARIABLES:
         os.environ[name] = str(threads)
     memory = min(host.allgather(available_memory())) // host.size
-    gpus = _visible_gpus()
+    gpus = visible_gpus()
     if not gpus:
         os.environ.setdefault("TF_NUM_INTEROP_THREADS", str(min(threads, 2)))
         return Device(socket.gethostname(), threads, memory)
@@ -98,7 +98,7 @@ def _control_groups(root: Path, controller: str) -> Iterator[Path]:
                     yield root / "sys/fs/cgroup" / (controller if controllers else "") / level
 
 
-def _visible_gpus() -> dict[str, int]:
+def visible_gpus() -> dict[str, int]:
     """Free bytes (0 if unknown) by CUDA's name for each GPU. Asking TensorFlow would claim all."""
     query = ["nvidia-smi", "--query-gpu=index,uuid,memory.free", "--format=csv,noheader,nounits"]
     try:

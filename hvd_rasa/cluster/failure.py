@@ -7,6 +7,7 @@ A thread on each rank listens, since the main thread may be deep in a computatio
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import sys
 import threading
@@ -24,6 +25,11 @@ _PATIENCE_SECONDS = 10
 def describe(error: BaseException) -> str:
     if isinstance(error, HvdRasaError):
         return str(error)
+    cause: BaseException | None = error
+    while cause:
+        if os.strerror(errno.ENOSPC) in str(cause):  # TensorFlow has its own type for it.
+            return f"the disk is full: {str(cause).splitlines()[0]}"
+        cause = cause.__cause__
     lines = traceback.format_exception(type(error), error, error.__traceback__)
     return "\n" + "".join(lines).rstrip()
 
@@ -33,6 +39,7 @@ class FailureWatch:
         """`comm` is a communicator of all ranks that nothing else uses, or None for one rank."""
         self.before_exit: list[Callable[[], object]] = []
         self._comm = comm
+        self._notices: list[Any] = []
         self._exiting = threading.Lock()
         self._stopped = threading.Event()
         self._listener = threading.Thread(target=self._listen, daemon=True)
@@ -46,6 +53,10 @@ class FailureWatch:
             self._comm.send((message, status), dest=0)
             time.sleep(_PATIENCE_SECONDS)  # Rank 0 answers long before this, unless it is stuck.
         self._exit(message, status)
+
+    def fail_alone(self, message: str) -> NoReturn:
+        """For when other ranks may not answer. The launcher ends those that are not reached."""
+        self._exit(message, 1)
 
     def stop(self) -> None:
         """Call before MPI is finalised."""
@@ -67,7 +78,7 @@ class FailureWatch:
                 step()
         if self._comm and self._comm.rank == 0:
             for rank in range(1, self._comm.size):
-                self._comm.send((None, status), dest=rank)
+                self._notices.append(self._comm.isend((None, status), dest=rank))
             # The launcher kills all ranks at the first exit, so let the others tidy up.
             time.sleep(3 * _POLL_SECONDS)
         os._exit(status)

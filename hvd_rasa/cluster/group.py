@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 import time
-from typing import Any, Sequence
+from typing import Any, Callable, Sequence
+
+import numpy as np
 
 # MPI's own waits spin. Spinning is right within a step, and wrong through a long preparation.
 _SPIN_SECONDS = 0.005
@@ -14,10 +16,10 @@ _LONGEST_SLEEP = 0.02
 def wait_for(requests: Sequence[Any]) -> None:
     start = time.perf_counter()
     while requests and not type(requests[0]).Testall(requests):
-        _pause(start)
+        pause(start)
 
 
-def _pause(waiting_since: float) -> None:
+def pause(waiting_since: float) -> None:
     waited = time.perf_counter() - waiting_since
     if waited < _SPIN_SECONDS:
         os.sched_yield()
@@ -56,6 +58,17 @@ class Group:
         self.barrier()
         return self.comm.allgather(value)
 
+    def start_allgather(self, mine: np.ndarray) -> Callable[[], np.ndarray]:
+        """Returns at once. The function waits for every rank's array."""
+        everyones = np.tile(mine, (self.size, 1))
+        requests = [self.comm.Iallgather(mine, everyones)] if self.size > 1 else []
+
+        def finish(held: np.ndarray = mine) -> np.ndarray:
+            wait_for(requests)
+            return everyones
+
+        return finish
+
     def gather(self, value: Any, root: int = 0) -> list[Any]:
         """On `root`, every rank's `value` in rank order. On the others, nothing."""
         self.barrier()
@@ -81,7 +94,7 @@ class Group:
     def receive(self, source: int) -> Any:
         start = time.perf_counter()
         while not self.comm.Iprobe(source):
-            _pause(start)
+            pause(start)
         return self._objects.recv(source=source)
 
     def on_this_host(self) -> Group:

@@ -5,14 +5,17 @@ from __future__ import annotations
 import atexit
 import ctypes
 import functools
-import os
 from dataclasses import dataclass
 from typing import Any
 
-from hvd_rasa.cluster import launcher
+from hvd_rasa.cluster import installation, launcher
+from hvd_rasa.cluster.comparison import require_alike
 from hvd_rasa.cluster.devices import Device, claim_device
 from hvd_rasa.cluster.failure import FailureWatch
 from hvd_rasa.cluster.group import Group
+from hvd_rasa.cluster.mpi import start_mpi
+from hvd_rasa.cluster.pulse import Pulse
+from hvd_rasa.cluster.stopping import Stopper
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.settings import Settings, read_settings
 
@@ -24,10 +27,15 @@ class Job:
     devices: list[Device]  # By rank.
     settings: Settings
     failures: FailureWatch
+    stopper: Stopper
 
     @property
     def device(self) -> Device:
         return self.devices[self.world.rank]
+
+    @property
+    def host_names(self) -> list[str]:
+        return [device.host for device in self.devices]
 
     @property
     def memory_budget(self) -> int:
@@ -40,18 +48,29 @@ class Job:
 @functools.lru_cache(maxsize=None)
 def current_job() -> Job:
     """The first call joins the job, and every rank must make it. Unlaunched, there is one rank."""
-    world, failures = _start_mpi() if launcher.under_mpi() else (Group(), FailureWatch())
+    world, failures = Group(), FailureWatch()
     try:
         if launcher.under_gloo():
-            raise HvdRasaError("Gloo is not supported: launch with `horovodrun --mpi` or `mpirun`.")
+            raise HvdRasaError(launcher.GLOO_ADVICE)
+        if launcher.under_mpi():
+            world, failures = _join()
         # Rank 0's settings hold everywhere: mpirun does not pass variables to other hosts.
         settings = world.broadcast(read_settings() if world.rank == 0 else None)
+        host = world.on_this_host()
+        devices = world.allgather(claim_device(host, settings.threads))
+        stopper = Stopper(world.comm and world.comm.Dup(), failures)
+        job = Job(world, host, devices, settings, failures, stopper)
+        if world.size > 1:
+            _check_installations(job)
+            atexit.register(
+                Pulse(world.comm.Dup(), job.host_names, settings.timeout, failures).stop
+            )
+            # Runs first: ranks that finish early keep listening, and asleep, until all have.
+            atexit.register(world.barrier)
     except HvdRasaError as error:
         failures.fail(str(error))
-    host = world.on_this_host()
-    devices = world.allgather(claim_device(host, settings.threads))
     _keep_freed_memory()
-    return Job(world, host, devices, settings, failures)
+    return job
 
 
 @functools.lru_cache(maxsize=None)
@@ -61,28 +80,28 @@ def horovod() -> Any:
     try:
         import horovod.tensorflow as hvd
     except Exception as error:
-        raise HvdRasaError(
-            f"Horovod is missing, or was built for another TensorFlow ({error}). "
-            "Run: hvd-rasa build-horovod"
-        ) from error
+        advice = installation.BUILD_ADVICE
+        raise HvdRasaError(f"Horovod does not load ({error}). {advice}") from error
     hvd.init(job.world.comm)  # It works on its own duplicate of the communicator.
     return hvd
 
 
-def _start_mpi() -> tuple[Group, FailureWatch]:
-    # Open MPI cannot tell when horovodrun puts more ranks on a host than it has cores.
-    os.environ.setdefault("OMPI_MCA_mpi_yield_when_idle", "1")
-    from mpi4py import MPI
+def _check_installations(job: Job) -> None:
+    fault = None if job.settings.transport == "mpi" else installation.horovod_fault()
+    faults, versions = zip(*job.world.allgather((fault, installation.versions())))
+    for host, fault in zip(job.host_names, faults):
+        if fault:
+            raise HvdRasaError(f"On {host}, {fault}")
+    require_alike("packages", job.host_names, versions)
 
-    if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
-        raise HvdRasaError("This MPI library was built without MPI_THREAD_MULTIPLE.")
-    if MPI.COMM_WORLD.size == 1:
+
+def _join() -> tuple[Group, FailureWatch]:
+    everyone = start_mpi().COMM_WORLD
+    if everyone.size == 1:
         return Group(), FailureWatch()
-    failures = FailureWatch(MPI.COMM_WORLD.Dup())
-    world = Group(MPI.COMM_WORLD.Dup())
+    failures = FailureWatch(everyone.Dup())
+    world = Group(everyone.Dup())
     atexit.register(failures.stop)
-    # Runs first: ranks that finish early keep listening, and asleep, until all have finished.
-    atexit.register(world.barrier)
     return world, failures
 
 

@@ -16,7 +16,7 @@ from hvd_rasa.errors import HvdRasaError
 # Best first, with the processor flags that each needs. setup.py compiles them.
 BUILDS = {"avx512": {"avx512f", "avx512dq"}, "avx2": {"avx2", "fma"}, "portable": set()}
 
-# Arrays: F float32, I int32, L int64. Numbers: n int64, d double, k a 64-bit random key.
+# Arrays: F float32, I int32, L int64. Numbers: n int64, d double, k a 64-bit key or address.
 _SIGNATURES = {
     "to_tiles": "FnnF",
     "to_rows": "FnnF",
@@ -32,6 +32,7 @@ _SIGNATURES = {
     "look_up": "LLFnInFnnF",
     "look_up_gradient": "LLFnIFnF",
     "adam": "FFFIFnnIFddddF",
+    "pulse": "kkkkInnn",
 }
 _ARRAYS = {"F": np.dtype(np.float32), "I": np.dtype(np.int32), "L": np.dtype(np.int64)}
 _NUMBERS = {"n": ctypes.c_int64, "d": ctypes.c_double, "k": ctypes.c_uint64}

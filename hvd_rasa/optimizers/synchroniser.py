@@ -1,7 +1,7 @@
 """Adds up weighted passes, sums them over ranks, and gives the mean to a Keras optimizer.
 
 With the gradients goes a tally: for each variable, how many passes had a gradient for it, and then
-the four numbers of `Tally`. A rank that has run out of batches goes on adding zeros until the tally
+the five numbers of `Tally`. A rank that has run out of batches goes on adding zeros until the tally
 shows that all have.
 """
 
@@ -19,9 +19,16 @@ from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.keras_compat import tf_variable
 from hvd_rasa.optimizers.layout import Layout
 from hvd_rasa.optimizers.update import RateRamp, apply_update
-from hvd_rasa.replicas.collectives import collectives, on_host, refuse_strategy, refuse_xla
+from hvd_rasa.replicas.collectives import (
+    collectives,
+    inside_xla,
+    on_host,
+    refuse_strategy,
+    refuse_xla,
+)
 from hvd_rasa.replicas.state import first_difference
 from hvd_rasa.replicas.weighting import pass_weight
+from hvd_rasa.skips import Skips, not_finite_on
 
 ATTRIBUTE = "_hvd_rasa"
 _numbers = itertools.count(1)
@@ -32,6 +39,7 @@ class Tally(NamedTuple):
     training: Any = 0  # Ranks that have not reached `flush`.
     stopping: Any = 0  # Ranks that want training to end.
     waited: Any = 0  # Ranks that made an update in `flush` while another was still training.
+    broken: Any = 0  # Ranks whose gradient is not finite.
 
 
 def synchroniser_of(optimizer: Any) -> Synchroniser | None:
@@ -61,6 +69,8 @@ class Synchroniser:
         self.updating = False  # True while the plain optimizer is at work.
         self.adjust: Callable[[Sequence[Any]], list[Any]] = list  # Acts on the mean gradient.
         self._ranks = world()
+        self.replicas = self._ranks.size
+        self._skips = Skips(self._ranks.rank == 0)
         self._compression = compression if self._ranks.size > 1 else None
         with tf.init_scope():
             self.stop_requested = tf.Variable(False, trainable=False)
@@ -79,7 +89,8 @@ class Synchroniser:
         if self._ranks.size == self.passes == 1:
             # Dense, as on several ranks: Keras 3 squares a repeated row's parts one by one.
             dense = [None if g is None else tf.convert_to_tensor(g) for g in gradients]
-            tf.cond(weight > 0, lambda: self._apply(dense, variables, {}), lambda: None)
+            broken = self._is_broken([g for g in dense if g is not None])
+            self._apply_unless(broken, broken, weight, lambda: self._apply(dense, variables, {}))
             return
 
         arranged = self._layout.arrange(gradients, variables)
@@ -105,6 +116,10 @@ class Synchroniser:
         """Forgets the passes since the last update."""
         if self.number:
             self._take_pending(tf.zeros((), self._layout.dtype))
+
+    def state(self) -> list[Any]:
+        """What a snapshot between two updates must hold."""
+        return [*keras_compat.optimizer_state(self.optimizer), self.ramp.line]
 
     def expect_same_weights(self) -> None:
         """Has the next update check that ranks start from the same weights."""
@@ -144,6 +159,8 @@ class Synchroniser:
     def _update(self, gradients: tf.Tensor, tally: tf.Tensor, present: Sequence[bool]) -> Tally:
         """`present` marks the variables that are known, while tracing, to have a gradient."""
         doing = f"summing the gradients of optimizer {self.number}"
+        broken = self._is_broken([gradients])
+        tally += self._tally([], Tally(broken=broken))
         if self._ranks.size > 1:
             tf.cond(self._compared, lambda: None, self._compare_at_start)
             if self._compression:
@@ -163,8 +180,30 @@ class Synchroniser:
             used = {place: uses[place] > 0 for place, known in enumerate(present) if not known}
             self._apply(self._layout.split(mean), self._layout.variables, used)
 
-        tf.cond(total.weight > 0, apply_mean, lambda: None)
+        self._apply_unless(total.broken > 0, broken, total.weight, apply_mean)
         return total
+
+    def _is_broken(self, gradients: Sequence[tf.Tensor]) -> tf.Tensor:
+        if keras_compat.inner_optimizer(self.optimizer) is not self.optimizer:
+            return tf.constant(False)  # An overflow is the loss scaler's business.
+        return ~tf.math.is_finite(
+            sum((tf.reduce_sum(tf.cast(g, tf.float32)) for g in gradients), 0.0)
+        )
+
+    def _apply_unless(self, anywhere: Any, here: Any, weight: Any, apply: Any) -> None:
+        """`anywhere` and `here` say where the gradient is not finite."""
+
+        def note(is_broken: np.ndarray, updates: np.ndarray) -> list[Any]:
+            everyones = self._ranks.allgather("skipping an update", bool(is_broken))
+            self._skips.note(not_finite_on(np.flatnonzero(everyones).tolist()), int(updates))
+            return [np.True_]
+
+        def skip() -> None:
+            if not inside_xla():
+                on_host(note, [here, tf.convert_to_tensor(self.optimizer.iterations)], [tf.bool])
+
+        tf.cond((weight > 0) & ~anywhere, apply, lambda: None)
+        tf.cond((weight > 0) & anywhere, skip, lambda: None)
 
     def _apply(self, gradients: Sequence[Any], variables: Sequence[Any], used: Any) -> None:
         self.ramp.set_rate(self.optimizer)

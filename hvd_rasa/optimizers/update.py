@@ -50,10 +50,10 @@ class RateRamp:
 
     def __init__(self) -> None:
         with tf.init_scope():
-            self._line = tf.Variable([-1, 0, 0], dtype=tf.float64, trainable=False)
+            self.line = tf.Variable([-1, 0, 0], dtype=tf.float64, trainable=False)
 
     def start(self, updates: int, first_rate: float, last_rate: float) -> None:
-        self._line.assign([updates, first_rate, last_rate])
+        self.line.assign([updates, first_rate, last_rate])
 
     def stop(self) -> None:
         self.start(-1, 0, 0)
@@ -62,7 +62,7 @@ class RateRamp:
         rate = keras_compat.rate_variable(optimizer)
         if rate is not None:
             rate = tf_variable(rate)
-            updates, first, last = tf.unstack(self._line)
+            updates, first, last = tf.unstack(self.line)
             done = tf.cast(optimizer.iterations, tf.float64)
             ramped = last - (last - first) * tf.math.divide_no_nan(updates - done, updates)
             rate.assign(tf.where(done <= updates, tf.cast(ramped, rate.dtype), rate))

@@ -64,17 +64,15 @@ def average_moving_statistics(model: Any, synchronised_too: bool = False) -> Non
 
 @contextlib.contextmanager
 def keeping_statistics_if(empty: tf.Tensor, model: Any) -> Iterator[None]:
-    """The mean of an empty batch is NaN, and would stay in a moving average for ever."""
-    variables = [tf_variable(variable) for variable in moving_statistics(model, False)]
+    """The NaN of an empty or a broken batch would stay in a moving average for ever."""
+    variables = [tf_variable(variable) for variable in moving_statistics(model)]
+    own = {id(tf_variable(variable)) for variable in moving_statistics(model, False)}
     before = [variable.read_value() for variable in variables]
 
-    def restore() -> None:
-        for variable, value in zip(variables, before):
-            variable.assign(value)
-
     yield
-    if variables:
-        tf.cond(empty, restore, lambda: None)
+    for variable, value in zip(variables, before):
+        unsound = ~tf.math.is_finite(variable) | (empty & (id(variable) in own))
+        variable.assign(tf.where(unsound, value, variable), read_value=False)
 
 
 def moving_statistics(model: Any, synchronised_too: bool = True) -> list[Any]:

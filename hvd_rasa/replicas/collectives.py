@@ -23,8 +23,12 @@ def refuse_strategy() -> None:
         )
 
 
+def inside_xla() -> bool:
+    return tf.__internal__.get_enclosing_xla_context() is not None
+
+
 def refuse_xla() -> None:
-    if tf.__internal__.get_enclosing_xla_context() is not None:
+    if inside_xla():
         raise HvdRasaError(
             "A collective cannot run inside an XLA-compiled step. Set jit_compile=False, or "
             "compile only the forward and backward passes (without synchronised batch norm) and "

@@ -24,6 +24,7 @@ class EpochCounter:
 
     def __init__(self, first: int) -> None:
         self.next = first
+        self.identity: Any = None  # Of the data and its batches, whatever the number of ranks.
         self._held: int | None = None
         self._lock = threading.Lock()
 
@@ -80,6 +81,8 @@ def shard(
     )
     if source.examples is not None and source.examples < (1 if even else ranks.size):
         raise HvdRasaError(f"{source.examples} examples are too few for {ranks.size} ranks.")
+
+    counter.identity = [global_batch_size, shuffle, seed, source.examples, source.fingerprint]
 
     def one_epoch(_: tf.Tensor) -> tf.data.Dataset:
         epoch = tf.numpy_function(lambda: np.int64(counter.begin()), [], tf.int64)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import zlib
 from typing import Any, Sequence
 
+import numpy as np
 import tensorflow as tf
 
-from hvd_rasa.callbacks import ExactMetrics, Progress
+from hvd_rasa.callbacks import ExactMetrics, Progress, Snapshots
 from hvd_rasa.callbacks.base import Callback
 from hvd_rasa.cluster.lockstep import OUT_OF_STEP_REMEDY
 from hvd_rasa.cluster.ranks import world
@@ -42,18 +44,36 @@ def distributed_fit(fit: Any, model: Any, *arguments: Any, **options: Any) -> An
         attach(callback, "examples", weigh_steps(model).examples)
 
     counter = epoch_counter_of(call.arguments.get("x"))
+    snapshots = [callback for callback in given if isinstance(callback, Snapshots)][:1]
+    first_epoch = call.arguments.get("initial_epoch", 0) if snapshots else None
     # Epochs are closed and their metrics made exact before any other callback looks at them.
     call.arguments["callbacks"] = [
         _CloseEpochs(),
         ExactMetrics(),
-        *(callback for callback in given if not isinstance(callback, ExactMetrics)),
-        _KeepTogether(_broadcast_when_built(model), counter, given),
+        *(callback for callback in given if not isinstance(callback, (ExactMetrics, Snapshots))),
+        _KeepTogether(_broadcast_when_built(model), counter, given, first_epoch),
+        *snapshots,
     ]
-    try:
-        return fit(*call.args, **call.kwargs)
-    finally:
+    with contextlib.ExitStack() as stack:
         if counter:
-            counter.release()
+            stack.callback(counter.release)
+        for callback in snapshots:
+            epochs = call.arguments.get("epochs")
+            data = counter.identity if counter else _identity_of(call.arguments)
+            resuming = callback.around_fit(model, weigh_steps(model), [data, epochs], given)
+            if (epoch := stack.enter_context(resuming)) is not None:
+                call.arguments["initial_epoch"] = epoch
+        return fit(*call.args, **call.kwargs)
+
+
+def _identity_of(arguments: dict[str, Any]) -> Any:
+    """Arrays are known by their contents, and a dataset only by the types of its batches."""
+    return [
+        zlib.crc32(np.ascontiguousarray(x).data)
+        if isinstance(x, np.ndarray) and x.dtype != object
+        else str(getattr(x, "element_spec", x if isinstance(x, int) else None))
+        for x in tf.nest.flatten([arguments.get(name) for name in ("x", "y", "batch_size")])
+    ]
 
 
 def _has_strategy(model: Any) -> bool:
@@ -93,9 +113,15 @@ class _KeepTogether(Callback):
     """Runs last, so that it sees what other callbacks restore or decide on any one rank."""
 
     def __init__(
-        self, broadcast_later: bool, counter: EpochCounter | None, others: Sequence[Any]
+        self,
+        broadcast_later: bool,
+        counter: EpochCounter | None,
+        others: Sequence[Any],
+        first_epoch: int | None,
     ) -> None:
+        """`first_epoch` is given if the fit may resume from a later one."""
         super().__init__()
+        self._first_epoch = first_epoch
         self._restores = any(getattr(other, "restore_best_weights", False) for other in others)
         self._broadcast_later = broadcast_later
         self._counter = counter
@@ -124,7 +150,8 @@ class _KeepTogether(Callback):
         counted = world().allgather("starting an epoch", self._counter and self._counter.next)
         if self._counter:
             if self._epoch_offset is None:
-                self._epoch_offset = max(max(count or 0 for count in counted) - epoch, 0)
+                first = epoch if self._first_epoch is None else self._first_epoch
+                self._epoch_offset = max(max(count or 0 for count in counted) - first, 0)
             self._counter.hold_at(epoch + self._epoch_offset)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:

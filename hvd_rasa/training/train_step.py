@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable
+import contextlib
+from typing import Any, Callable, Iterator
 
 import tensorflow as tf
 
+from hvd_rasa.cluster.ranks import rank
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.keras_compat import attach, keras, overriding
+from hvd_rasa.randomness import Draws, key_of
 from hvd_rasa.replicas.batch_norm import keeping_statistics_if
 from hvd_rasa.replicas.weighting import pass_weight
 
@@ -24,8 +27,29 @@ class WeighedStep:
         self.examples = tf.Variable(0, dtype=tf.int64, trainable=False)
         # For a model that only makes its weights when it first sees data.
         self.once_built: Callable[[], None] | None = None
+        self._draws: Draws | None = None
+        self._position = tf.Variable([0, 0], dtype=tf.int64, trainable=False)
+
+    @contextlib.contextmanager
+    def keyed(self, seed: int) -> Iterator[None]:
+        """Meanwhile, randomness is a function of `seed`, the rank, the epoch and the batch."""
+        self._draws, self._seed, self._model.train_function = Draws(), seed, None
+        try:
+            yield
+        finally:
+            self._draws = self._model.train_function = None
+
+    def start_epoch(self, epoch: int, batch: int) -> None:
+        self._position.assign([key_of(self._seed, rank(), epoch)[0], batch])
 
     def train_step(self, data: Any) -> Any:
+        if not self._draws:
+            return self._weighed_step(data)
+        position = self._position.assign_add([0, 1])
+        with self._draws.keyed(tf.random.stateless_uniform([2], position, 0, 1 << 30, tf.int64)):
+            return self._weighed_step(data)
+
+    def _weighed_step(self, data: Any) -> Any:
         if self.once_built:
             once_built, self.once_built = self.once_built, None
             self._build(data)

@@ -3,6 +3,7 @@
 import json
 
 from examples.speech.make_clips import write_clips
+from tests.ranks import run
 
 CONVOLUTIONS = {
     "filters": [3, 3],
@@ -85,6 +86,15 @@ MODELS = {
 # After one update, the momentum is minus the gradient.
 SGD = {"class_name": "SGD", "config": {"learning_rate": 1.0, "momentum": 0.9}}
 FLAGS = ["--config-path", "config.yml", "--datadir", ".", "--modeldir", "model"]
+
+
+def train(launcher, folder, *flags, kind="slice", **settings):
+    command = [*launcher, "tensorflow_asr", "train", *FLAGS, "--dataset-type", kind, *flags]
+    return run(command, folder, **settings)
+
+
+def callback(name, **config):
+    return {"class_name": f"tensorflow_asr.callbacks>{name}", "config": config}
 
 
 def make_project(folder, model="ctc", clips=8, data=(), decoder=(), options=(), **learning):

@@ -11,19 +11,10 @@ import soundfile
 
 from examples.speech.make_clips import whistle, write_clips
 from tests.ranks import horovodrun, mpirun, run
-from tests.speech_host.projects import FLAGS, make_project
+from tests.speech_host.projects import FLAGS, callback, make_project, train
 
 pytestmark = pytest.mark.slow
 ADAM = {"class_name": "Adam", "config": {"learning_rate": 0.01}}
-
-
-def train(launcher, folder, *flags, kind="slice", **settings):
-    command = [*launcher, "tensorflow_asr", "train", *FLAGS, "--dataset-type", kind, *flags]
-    return run(command, folder, **settings)
-
-
-def callback(name, **config):
-    return {"class_name": f"tensorflow_asr.callbacks>{name}", "config": config}
 
 
 def configure(folder, **learning):

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import importlib.metadata
+import importlib
 import logging
 import os
 from typing import Sequence
 
 from hvd_rasa.cluster.failure import ending_job_on_failure
+from hvd_rasa.cluster.installation import host_fault
 from hvd_rasa.cluster.job import current_job
 from hvd_rasa.cluster.ranks import world
 from hvd_rasa.console import say
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.hosts.asr.flags import Flags, narrow_devices, read_flags
 from hvd_rasa.report import check_report_path, own_report, write_report
-
-_SUPPORTED = "3.1."
 
 
 def run_command(arguments: Sequence[str]) -> None:
@@ -41,12 +40,8 @@ def run_command(arguments: Sequence[str]) -> None:
 
 
 def import_host() -> None:
-    version = importlib.metadata.version("TensorFlowASR")
-    if not version.startswith(_SUPPORTED):
-        raise HvdRasaError(
-            f"TensorFlowASR {version} is not supported, only {_SUPPORTED}x. "
-            "HVD_RASA=0 runs it as stock."
-        )
+    if fault := host_fault("TensorFlowASR"):
+        raise HvdRasaError(f"{fault} HVD_RASA=0 runs it as stock.")
     if current_job().world.rank:
         logging.disable(logging.WARNING)
     importlib.import_module("tensorflow_asr")

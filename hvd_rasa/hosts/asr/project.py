@@ -19,6 +19,7 @@ from hvd_rasa.arguments import whole_number
 from hvd_rasa.console import say
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.hosts.asr.flags import Flags
+from hvd_rasa.snapshots.store import digest
 
 SEED = 42  # Stock's, which has no setting for it.
 # The adapter does the work of these methods, so it would silently skip a subclass's own.
@@ -33,6 +34,7 @@ class Project:
     model: Any
     batch_size: int  # For each rank.
     ga_steps: int
+    digests: dict[str, str]  # Of the parts of the config that decide the model.
 
 
 def load_project(flags: Flags) -> Project:
@@ -42,6 +44,15 @@ def load_project(flags: Flags) -> Project:
         folders = {name: getattr(flags, name) for name in ("repodir", "datadir", "modeldir")}
         config = Config(flags.config_path, training=True, **folders, **flags.template_values)
     learning = config.learning_config
+    # Now, since making the model takes entries out. More epochs only go on from the same start.
+    parts = {"decoder_config": vars(config.decoder_config), "model_config": config.model_config}
+    parts["learning_config"] = {
+        **vars(learning),
+        "num_epochs": None,
+        "batch_size": None,
+        "callbacks": None,
+    }
+    digests = {name: digest(part) for name, part in parts.items()}
     with blaming(flags, "learning_config"):
         batch_size = whole_number("batch_size", flags.bs or learning.batch_size, 1)
         ga_steps = whole_number("ga_steps", flags.ga_steps or learning.ga_steps or 1, 1)
@@ -62,7 +73,7 @@ def load_project(flags: Flags) -> Project:
     with blaming(flags, "learning_config.optimizer_config"):
         optimizer = keras.optimizers.get(learning.optimizer_config)
         model.compile(optimizer=optimizer, jit_compile=False)
-    return Project(flags, config, tokenizer, model, batch_size, ga_steps)
+    return Project(flags, config, tokenizer, model, batch_size, ga_steps, digests)
 
 
 def load_pretrained(project: Project) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from tensorflow_asr.utils.file_util import clean_dir
 
 from hvd_rasa.batching.buckets import BucketPlan
+from hvd_rasa.cluster.comparison import require_alike
 from hvd_rasa.cluster.job import current_job
 from hvd_rasa.console import readable_size, say
 from hvd_rasa.hosts.asr.data import records
@@ -12,6 +13,7 @@ from hvd_rasa.hosts.asr.data.cache import AudioCache
 from hvd_rasa.hosts.asr.data.checks import datasets_of, load_corpora
 from hvd_rasa.hosts.asr.data.corpus import Corpus
 from hvd_rasa.hosts.asr.fit.epochs import Epochs
+from hvd_rasa.hosts.asr.fit.resume import Resume
 from hvd_rasa.hosts.asr.fit.trainer import Trainer
 from hvd_rasa.hosts.asr.flags import Flags
 from hvd_rasa.hosts.asr.planning import make_plans, summary
@@ -24,6 +26,7 @@ def train(flags: Flags) -> None:
     job = current_job()
     leads = job.world.rank == 0
     project = load_project(flags)
+    _require_same_config(project)
     if leads:
         load_pretrained(project)
     probe, cache = Probe(project.model), AudioCache(job.host, job.settings.audio_cache)
@@ -36,12 +39,24 @@ def train(flags: Flags) -> None:
         trainer = Trainer(project, corpora, passes)
         if flags.jit_compile:
             _compile(trainer, corpora["training"], plans["training"])
+        resume = Resume(project, corpora["training"])
         if leads:
             # Only now, so that a run that cannot start destroys nothing.
-            if flags.clean:
+            if flags.clean and not resume.snapshot:
+                resume.close(succeeded=False)
                 clean_dir(flags.modeldir)
+                resume.open()
             _write_missing_records(project, corpora)
-        Epochs(project, trainer, corpora, plans).run()
+        with job.stopper.catching_signals(), job.stopper.with_unsaved_work():
+            Epochs(project, trainer, corpora, plans, resume).run()
+        resume.close(succeeded=True)
+
+
+def _require_same_config(project: Project) -> None:
+    job, learning = current_job(), project.config.learning_config
+    mine = {name: value.encode() for name, value in project.digests.items()}
+    numbers = {"batch_size": str(project.batch_size), "num_epochs": str(learning.num_epochs)}
+    require_alike("config", job.host_names, job.world.allgather({**mine, **numbers}))
 
 
 def _describe(corpora: dict[str, Corpus], plans: dict[str, BucketPlan]) -> None:

@@ -15,6 +15,7 @@ from typing import Any, BinaryIO, Iterator
 
 from rasa.engine.storage import local_model_storage
 
+from hvd_rasa.files import whole_file
 from hvd_rasa.patching import replaced
 
 _CHUNK = 1 << 20
@@ -30,19 +31,12 @@ def create_package(stock: Any, *args: Any, **kwargs: Any) -> Any:
 
 @contextlib.contextmanager
 def _open_archive(path: Path, mode: str) -> Iterator[tarfile.TarFile]:
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        with open(partial, "wb") as file, ThreadPoolExecutor(_THREADS) as pool:
-            members: Any = _GzipMembers(file, pool)
-            options: Any = {"bufsize": _CHUNK, "copybufsize": _CHUNK}
-            with tarfile.open(fileobj=members, mode="w|", **options) as tar:
-                yield tar
-            members.drain(leaving=0)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with whole_file(path) as file, ThreadPoolExecutor(_THREADS) as pool:
+        members: Any = _GzipMembers(file, pool)
+        options: Any = {"bufsize": _CHUNK, "copybufsize": _CHUNK}
+        with tarfile.open(fileobj=members, mode="w|", **options) as tar:
+            yield tar
+        members.drain(leaving=0)
 
 
 class _GzipMembers:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import functools
 import gc
-import importlib.metadata
 import os
 import shutil
 import sys
@@ -14,22 +14,24 @@ from typing import Any, Callable
 
 from hvd_rasa.cluster.devices import summarise
 from hvd_rasa.cluster.failure import describe, ending_job_on_failure
+from hvd_rasa.cluster.installation import host_fault
 from hvd_rasa.cluster.job import Job, current_job
 from hvd_rasa.cluster.orders import follow_orders, order, run_everywhere
 from hvd_rasa.console import say
 from hvd_rasa.errors import HvdRasaError
-from hvd_rasa.hosts.rasa import logs
+from hvd_rasa.hosts.rasa import keeper, logs
 from hvd_rasa.patching import Seam, install
 from hvd_rasa.report import check_report_path, own_report, write_report
-
-_SUPPORTED = "3.6."
 
 
 def run_command(around: Callable[[Callable[[], None]], None] = lambda main: main()) -> None:
     """Returns only on success. `around` is given Rasa's `main`, to call it."""
     job = current_job()
     os.environ["HVD_RASA"] = "0"  # A process that Rasa starts is no rank of this job.
-    with ending_job_on_failure(job.failures, _readable):
+    with ending_job_on_failure(job.failures, _readable), contextlib.ExitStack() as stack:
+        if sys.argv[1:2] == ["train"]:
+            keeper.start()
+            stack.enter_context(job.stopper.catching_signals())
         if job.world.rank == 0:
             _lead(job, around)
         else:
@@ -74,11 +76,8 @@ def _follow(job: Job) -> None:
 
 
 def _check_project(job: Job) -> None:
-    version = importlib.metadata.version("rasa")
-    if not version.startswith(_SUPPORTED):
-        raise HvdRasaError(
-            f"Rasa {version} is not supported, only {_SUPPORTED}x. HVD_RASA=0 runs it as stock."
-        )
+    if fault := host_fault("rasa"):
+        raise HvdRasaError(f"{fault} HVD_RASA=0 runs it as stock.")
     check_report_path(job.settings.report)
 
 

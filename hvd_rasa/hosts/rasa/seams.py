@@ -14,13 +14,15 @@ from rasa.engine.storage.local_model_storage import LocalModelStorage
 from rasa.engine.training import fingerprinting
 from rasa.nlu.classifiers.diet_classifier import DIETClassifier
 from rasa.shared.core.generator import TrainingDataGenerator
+from rasa.shared.importers.importer import TrainingDataImporter
 from rasa.shared.nlu.training_data import loading
 from rasa.utils.common import override_defaults
+from rasa.utils.tensorflow.model_data import RasaModelData
 from rasa.utils.tensorflow.models import RasaModel, TransformerRasaModel
 from tqdm import tqdm
 
 from hvd_rasa.cluster.job import current_job
-from hvd_rasa.hosts.rasa import archive, cross_validation, progress
+from hvd_rasa.hosts.rasa import archive, copies, cross_validation, keeper, progress
 from hvd_rasa.hosts.rasa.fit import outliers, task
 from hvd_rasa.hosts.rasa.graph import nodes, runner
 from hvd_rasa.hosts.rasa.preparation import features, fingerprints, stories, yaml_files
@@ -29,6 +31,7 @@ from hvd_rasa.patching import Seam
 
 def training_seams() -> list[Seam]:
     return [
+        Seam(TrainingDataImporter, "load_from_dict", copies.compare_once),
         Seam(DaskGraphRunner, "run", runner.run_graph),
         Seam(RasaModel, "__new__", task.remember_arguments),
         Seam(RasaModel, "fit", nodes.fit),
@@ -36,6 +39,8 @@ def training_seams() -> list[Seam]:
         Seam(TransformerRasaModel, "_compile_and_fit", nodes.with_stock_fit),
         Seam(fingerprinting, "calculate_fingerprint_key", _key_with_settings),
         Seam(LocalModelStorage, "create_model_package", archive.create_package),
+        Seam(LocalModelStorage, "create_model_package", keeper.remove_all_after),
+        Seam(RasaModelData, "split", keeper.split_alike),
         Seam(rasa.nlu.test, "cross_validate", cross_validation.cross_validate),
         Seam(loading, "_load", outliers.remember_file),
         Seam(tqdm, "__init__", progress.bar_as_lines),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from typing import Any, Iterator, Sequence
 
 import numpy as np
@@ -58,7 +57,7 @@ def load_corpora(project: Project, probe: Probe, cache: AudioCache) -> dict[str,
     for use, corpus in corpora.items():
         if not corpus.clips:
             raise HvdRasaError(f"{project.flags.config_path}: there is no usable clip for {use}.")
-        _require_same(use, corpus.clips)
+        _require_same(use, corpus)
         _check_labels(project, corpus.clips, probe)
     return corpora
 
@@ -99,11 +98,9 @@ def _stop_or_skip(lines: list[str]) -> None:
         say(f"warning: skipping {listing}")
 
 
-def _require_same(use: str, clips: Sequence[Clip]) -> None:
-    job, digest = current_job(), hashlib.sha256()
-    for clip in clips:
-        digest.update(np.array([clip.checksum, len(clip.labels), *clip.labels], np.int64).data)
-    everyones = job.world.allgather((len(clips), digest.digest()))
+def _require_same(use: str, corpus: Corpus) -> None:
+    job = current_job()
+    everyones = job.world.allgather((len(corpus.clips), corpus.digest))
     for device, theirs in zip(job.devices, everyones):
         if theirs != everyones[0]:
             raise HvdRasaError(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import hashlib
 import os
 import time
 import zlib
@@ -60,7 +62,14 @@ class Corpus:
     rate: int
     cache: AudioCache
 
-    @property
+    @functools.cached_property
+    def digest(self) -> str:
+        digest = hashlib.sha256()
+        for clip in self.clips:
+            digest.update(np.array([clip.checksum, len(clip.labels), *clip.labels], np.int64).data)
+        return digest.hexdigest()
+
+    @functools.cached_property
     def sizes(self) -> np.ndarray:
         return np.array([(clip.samples, len(clip.labels)) for clip in self.clips]).reshape(-1, 2)
 

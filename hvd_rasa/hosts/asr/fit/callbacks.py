@@ -38,10 +38,11 @@ class LedCallbacks:
         self.hooks.on_train_begin()
         return world().broadcast("beginning to train", self._model._initial_epoch or 0)
 
-    def begin_epoch(self, epoch: int) -> None:
+    def begin_epoch(self, epoch: int, broadcasts: bool) -> None:
         self.hooks.on_epoch_begin(epoch)
-        with stopwatch.phase("waiting"):
-            broadcast(self._model)  # A callback may have loaded or changed weights.
+        if broadcasts:  # A callback may have loaded or changed weights.
+            with stopwatch.phase("waiting"):
+                broadcast(self._model)
 
     def must_stop(self) -> bool:
         """Also gives all ranks the learning rate that a callback may have set."""

@@ -13,6 +13,7 @@ from hvd_rasa.callbacks.progress import Progress
 from hvd_rasa.cluster.ranks import world
 from hvd_rasa.hosts.asr.data.corpus import Corpus
 from hvd_rasa.hosts.asr.fit.callbacks import LedCallbacks
+from hvd_rasa.hosts.asr.fit.resume import Resume
 from hvd_rasa.hosts.asr.fit.trainer import Loss, Step, Trainer
 from hvd_rasa.hosts.asr.project import SEED, Project
 from hvd_rasa.report import stopwatch
@@ -25,11 +26,12 @@ class Epochs:
         trainer: Trainer,
         corpora: dict[str, Corpus],
         plans: dict[str, BucketPlan],
+        resume: Resume,
     ) -> None:
-        self._project, self._trainer = project, trainer
+        self._project, self._trainer, self._resume = project, trainer, resume
         self._corpora, self._plans = corpora, plans
         self._count = project.config.learning_config.num_epochs
-        steps = len(self._steps(0))
+        self._length = steps = len(self._steps(0))
         self._callbacks = LedCallbacks(project, steps)
         self._progress = Progress()
         self._progress.set_params({"epochs": self._count, "steps": steps})
@@ -37,10 +39,14 @@ class Epochs:
 
     def run(self) -> None:
         callbacks, model, logs = self._callbacks, self._project.model, None
-        for epoch in range(callbacks.begin_training(), self._count):
-            callbacks.begin_epoch(epoch)
+        first, done, loss = callbacks.begin_training(), 0, Loss()
+        if self._resume.snapshot and self._resume.snapshot.epoch >= first:
+            first, done, loss = self._resume.restore(callbacks.hooks.callbacks, self._length)
+        for epoch in range(first, self._count):
+            callbacks.begin_epoch(epoch, broadcasts=not done)
             self._progress.on_epoch_begin(epoch)
-            logs = {"loss": self._train(epoch)}
+            logs = {"loss": self._train(epoch, done, loss)}
+            done, loss = 0, Loss()
             self._trainer.average_statistics()
             if "validation" in self._plans:
                 logs["val_loss"] = self._validate()
@@ -57,12 +63,13 @@ class Epochs:
         seed = [SEED, epoch if shuffles else 0]
         return self._plans["training"].steps(seed, world().rank, self._project.ga_steps)
 
-    def _train(self, epoch: int) -> float:
-        hooks, steps, loss = self._callbacks.hooks, self._steps(epoch), Loss()
+    def _train(self, epoch: int, done: int, loss: Loss) -> float:
+        hooks, steps = self._callbacks.hooks, self._steps(epoch)
         # As in stock, callbacks hear only of each group of `--spx` updates.
         group = self._project.flags.spx if self._project.ga_steps == 1 else 1
         start = time.perf_counter()
-        for number, step in enumerate(_collated(self._corpora["training"], steps)):
+        for number, step in enumerate(_collated(self._corpora["training"], steps[done:]), done):
+            self._resume.consider(epoch, number, len(steps), loss, hooks.callbacks)
             if number % group == 0:
                 hooks.on_train_batch_begin(number)
                 if self._callbacks.must_stop():

@@ -12,7 +12,6 @@ from hvd_rasa import keras_compat
 from hvd_rasa.batching.buckets import Pass
 from hvd_rasa.cluster.ranks import world
 from hvd_rasa.console import say
-from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.hosts.asr.data.corpus import Batch, Corpus
 from hvd_rasa.hosts.asr.fit.noise import GradientNoise, WeightNoise
 from hvd_rasa.hosts.asr.project import SEED, Project, blaming
@@ -21,9 +20,9 @@ from hvd_rasa.optimizers.synchroniser import synchronisers_of
 from hvd_rasa.replicas import batch_norm
 from hvd_rasa.replicas.weighting import pass_weight
 from hvd_rasa.report import stopwatch
+from hvd_rasa.skips import Skips
 from hvd_rasa.training.distributed_optimizer import DistributedOptimizer
 
-_MOST_SKIPS_IN_A_ROW = 5
 _MOST_NAMED = 10
 Step = Sequence[tuple[Pass, Batch]]
 
@@ -62,7 +61,7 @@ class Trainer:
                 "batch norm cannot be synchronised inside XLA: each rank uses its own clips, and "
                 "the running statistics are averaged after each epoch"
             )
-        self._skips_in_a_row = 0
+        self._skips = Skips(world().rank == 0)
 
     def rehearse(self, batch: Batch) -> None:
         """Traces or compiles for this shape, and changes nothing."""
@@ -94,7 +93,6 @@ class Trainer:
             self._write_statistics(statistics)
             self._skip(step)
             return Loss()
-        self._skips_in_a_row = 0
         with stopwatch.phase("communication"):
             self._add(outcome.gradients, tf.constant(clips), tf.constant(True))
         return loss
@@ -123,14 +121,7 @@ class Trainer:
         names = [f"{clip.place} ({clip.path})" for clip in clips[:_MOST_NAMED]]
         names += [f"and {len(clips) - _MOST_NAMED} more"] * (len(clips) > _MOST_NAMED)
         cause = f"the loss or its gradient is not finite, on {', '.join(names)}"
-        self._skips_in_a_row += 1
-        if self._skips_in_a_row == _MOST_SKIPS_IN_A_ROW:
-            raise HvdRasaError(
-                f"{_MOST_SKIPS_IN_A_ROW} updates in a row were skipped: {cause}. "
-                "Lower the learning rate, or check the clips."
-            )
-        if world().rank == 0:
-            say(f"warning: skipped an update on all ranks: {cause}")
+        self._skips.note(cause, int(self._model.optimizer.iterations))
 
     def _suspects(self, step: Step) -> Iterable[tuple[int, bool]]:
         """Batch norm spreads one clip's NaN to all, so each is tried again with it frozen."""

@@ -21,7 +21,7 @@ class Schedule:
         }
         if None not in self._keys:
             self._numbers[data.label_key] = {data.label_sub_key: data.get(*self._keys)}
-        self._seed = seed
+        self.seed = seed
         self._options = {
             "batch_size": (np.array(generator.batch_size) * scale).tolist(),
             "epochs": generator._epochs,
@@ -39,7 +39,7 @@ class Schedule:
         options = {**self._options, "_epochs": self._options["epochs"], "_current_epoch": epoch - 1}
         vars(generator).update(options, model_data=RasaModelData(*self._keys, self._numbers))
         state = np.random.get_state()
-        np.random.seed(np.random.SeedSequence([self._seed, epoch]).generate_state(4))
+        np.random.seed(np.random.SeedSequence([self.seed, epoch]).generate_state(4))
         try:
             generator.on_epoch_end()
         finally:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
+from dataclasses import replace
 from typing import Any, Sequence
 
 import numpy as np
@@ -11,6 +12,7 @@ import tensorflow as tf
 
 from hvd_rasa.cluster.group import Group
 from hvd_rasa.cluster.job import current_job
+from hvd_rasa.hosts.rasa.fit import resume
 from hvd_rasa.hosts.rasa.fit.task import Task
 from hvd_rasa.hosts.rasa.fit.trainer import Trainer
 from hvd_rasa.hosts.rasa.progress import TrainingProgress
@@ -24,7 +26,16 @@ def device_of(task: Task) -> Any:
 def train(task: Task, model: Any, callbacks: Sequence[Any], group: Group, root: int) -> None:
     """A collective. Rank `root` has the callbacks, shows progress, and gets the trained model."""
     with device_of(task):
-        _Epochs(task, model, callbacks, group, root).run()
+        if task.resume:
+            if group.rank == root:
+                resume.restore(task, model, callbacks)
+            if task.resume.epoch >= task.epochs:
+                return
+            adam = task.adam and replace(task.adam, iterations=task.resume.facts["updates"])
+            task = replace(task, adam=adam)
+        epochs = _Epochs(task, model, callbacks, group, root)
+        with current_job().stopper.with_unsaved_work():
+            epochs.run()
 
 
 def rate_scales(scale: float, epoch: int, steps: int, warmup_epochs: int) -> np.ndarray:
@@ -48,11 +59,15 @@ class _Epochs:
 
     def run(self) -> None:
         task, logs, written = self._task, {}, False
+        first, done = task.resume[:2] if task.resume else (0, 0)
+        if task.resume:
+            counters = task.resume.facts["counters"]
+            self._validations, self._trainer.steps, self._trainer.validations = counters
         self._model.stop_training = False
         self._callbacks.on_train_begin()
-        for epoch in range(task.epochs):
+        for epoch in range(first, task.epochs):
             self._callbacks.on_epoch_begin(epoch)
-            logs = self._train_epoch(epoch)
+            logs = self._train_epoch(epoch, done if epoch == first else 0)
             if written := epoch in task.shown_epochs:
                 self._trainer.update.write_back()
             if epoch in task.validation_epochs:
@@ -64,22 +79,34 @@ class _Epochs:
         if not written:
             self._trainer.update.write_back()
         self._callbacks.on_train_end(logs)
+        if task.saves:
+            with stopwatch.saving_snapshot():
+                self._save(task.epochs, 0)
 
-    def _train_epoch(self, epoch: int) -> dict[str, float]:
+    def _save(self, epoch: int, step: int) -> None:
+        if self._group.rank == self._root:
+            counters = self._validations, self._trainer.steps, self._trainer.validations
+            facts = {"counters": counters, "updates": int(self._model.optimizer.iterations)}
+            resume.save(self._task, self._model, self._callbacks, epoch, step, **facts)
+
+    def _train_epoch(self, epoch: int, done: int) -> dict[str, float]:
         task, start = self._task, time.perf_counter()
         self._metrics.reset()
         with stopwatch.phase("input"):
             batches = task.training.schedule.batches(epoch)
         warmup = current_job().settings.warmup_epochs
-        self._callbacks.on_train_batch_begin(0)
-        for index in self._trainer.train(
-            batches, rate_scales(task.rate_scale, epoch, len(batches), warmup)
-        ):
+        self._callbacks.on_train_batch_begin(done)
+        scales = rate_scales(task.rate_scale, epoch, len(batches), warmup)
+        for index, wish in self._trainer.train(batches, scales, done):
             stopwatch.account.steps += 1
             stopwatch.account.examples += len(batches[index])
             self._progress.end_step(epoch + (index + 1) / len(batches), len(batches[index]))
             if task.logs_each_step and not self._after_step(index, len(batches)):
                 break
+            if wish:
+                with self._trainer.pace.saving(wish), stopwatch.saving_snapshot():
+                    self._trainer.update.write_back()
+                    self._save(epoch, index + 1)
         logs = self._metrics.logs()
         stopwatch.account.epoch_seconds.append(time.perf_counter() - start)
         return logs

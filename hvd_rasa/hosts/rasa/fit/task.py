@@ -16,6 +16,7 @@ from hvd_rasa.hosts.rasa.data.dataset import Dataset
 from hvd_rasa.hosts.rasa.data.examples import Examples
 from hvd_rasa.hosts.rasa.fit.estimates import Estimates
 from hvd_rasa.hosts.rasa.step.program import Options
+from hvd_rasa.snapshots.store import Snapshot
 
 _arguments: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
@@ -37,7 +38,7 @@ class Recipe:
 
     def __init__(self, model: Any) -> None:
         self._call = cloudpickle.dumps((type(model), *_arguments[model]))
-        self._seed = model.random_seed
+        self.seed = model.random_seed
         self._logged = list(model.metrics_to_log)
         self._trainable = [layer.trainable for layer in model._flatten_layers()]
         # Fine-tuning on a larger vocabulary changes it after the model is made.
@@ -46,7 +47,7 @@ class Recipe:
     def make(self) -> Any:
         kind, args, kwargs = pickle.loads(self._call)
         model = kind(*args, **kwargs)
-        model.random_seed, model.metrics_to_log = self._seed, self._logged
+        model.random_seed, model.metrics_to_log = self.seed, self._logged
         model.data_signature = pickle.loads(self._signature)
         for layer, trainable in zip(model._flatten_layers(), self._trainable):
             layer.trainable = trainable
@@ -78,6 +79,8 @@ class Task:
     rate_scale: float
     shown_epochs: Sequence[int]  # After these, callbacks look at the weights.
     logs_each_step: bool
+    saves: bool = False  # Whether it has snapshots.
+    resume: Snapshot | None = None
 
     def sample(self) -> list[np.ndarray]:
         first = np.arange(1)

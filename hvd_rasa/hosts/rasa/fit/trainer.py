@@ -16,6 +16,8 @@ from hvd_rasa.hosts.rasa.step.gradients import Gradients
 from hvd_rasa.report import stopwatch
 from hvd_rasa.sharding.shards import Shards
 from hvd_rasa.sharding.transport import choose_transport
+from hvd_rasa.skips import Skips, not_finite_on
+from hvd_rasa.snapshots.pace import Pace
 
 # Viterbi decoding serves only the logged F1, so it runs on one training step in this many.
 _DECODE_EVERY = 16
@@ -44,27 +46,43 @@ class Trainer:
             if task.adam
             else KerasUpdate(kept, parameters)
         )
-        self._updates = task.adam.iterations if task.adam else 0
-        self._validations = 0
+        # They key the randomness.
+        self.steps = task.adam.iterations if task.adam else 0
+        self.validations = 0
+        self.pace = Pace()
+        self._skips, self._skipped = Skips(group.rank == root), 0
 
-    def train(self, batches: list[np.ndarray], rate_scales: np.ndarray) -> Iterator[int]:
-        """Makes one update for each of `batches`, and yields its index."""
-        step = self.prepare(self._task.training, batches[0])
-        for index, rate_scale in enumerate(rate_scales):
-            self.compute(step, self._updates, True, decode=index % _DECODE_EVERY == 0)
+    def train(
+        self, batches: list[np.ndarray], rate_scales: np.ndarray, first: int
+    ) -> Iterator[tuple[int, int]]:
+        """Makes an update for each of `batches[first:]`. Yields its index and the pace's wish."""
+        for index in range(first, len(batches)):
+            if index == first:
+                step = self.prepare(self._task.training, batches[first])
+            loss = self.metrics.loss
+            self.compute(step, self.steps, True, decode=index % _DECODE_EVERY == 0)
+            mine = (self._is_broken(), self.pace.wish() if self._task.saves else 0)
+            everyones = self._group.start_allgather(np.array(mine, np.int64))
             self._shards.start_reduction()
             if index + 1 < len(batches):  # While gradients travel, and slower ranks catch up.
                 step = self.prepare(self._task.training, batches[index + 1])
             self._shards.finish_reduction()
-            with stopwatch.phase("compute"):
-                self.metrics.loss += self.update.apply(rate_scale)
-            self._updates += 1
-            yield index
+            broken, wishes = everyones().T
+            if broken.any():
+                self.metrics.loss = loss
+                cause = f"in {self._task.name}, {not_finite_on(np.flatnonzero(broken).tolist())}"
+                self._skips.note(cause, self.steps - self._skipped)
+                self._skipped += 1
+            else:
+                with stopwatch.phase("compute"):
+                    self.metrics.loss += self.update.apply(rate_scales[index])
+            self.steps += 1
+            yield index, int(wishes.max())
 
     def validate(self, data: Dataset, batches: list[np.ndarray]) -> None:
         for batch in batches:
-            self.compute(self.prepare(data, batch), self._validations, False, decode=True)
-            self._validations += 1
+            self.compute(self.prepare(data, batch), self.validations, False, decode=True)
+            self.validations += 1
         self.metrics.loss += self.update.penalty() * len(batches)
 
     def prepare(self, data: Dataset, batch: np.ndarray) -> Step:
@@ -82,6 +100,11 @@ class Trainer:
                 block.activate(rows)
             self._shards.share_weights()
             self.gradients.run(step.parts, number, training, decode)
+
+    def _is_broken(self) -> bool:
+        flat = (block.gradient[: len(block.active)].ravel() for block in self._blocks)
+        with np.errstate(all="ignore"):
+            return not all(np.isfinite(gradient @ gradient) for gradient in flat)
 
     def _active_rows(self, rows: int, data: Dataset, batch: np.ndarray) -> np.ndarray:
         labels = self._task.labels

@@ -15,6 +15,7 @@ from hvd_rasa.cluster.job import current_job
 from hvd_rasa.cluster.shared_memory import share
 from hvd_rasa.console import counted, say
 from hvd_rasa.hosts.rasa.fit.epochs import device_of, train
+from hvd_rasa.hosts.rasa.fit.resume import state_of, with_snapshots
 from hvd_rasa.hosts.rasa.fit.task import Fit, Task
 from hvd_rasa.hosts.rasa.step.gradients import build
 from hvd_rasa.report import stopwatch
@@ -31,6 +32,7 @@ class _Offer:
 
 def meet(group: Group, fits: Sequence[Fit]) -> bool:
     """A collective. Trains every rank's `fits`, and returns whether there were any."""
+    fits = [with_snapshots(fit) for fit in fits]
     mine = [
         _Offer(fit.task.name, fit.estimates.cost, group.rank, index, fit.movable)
         for index, fit in enumerate(fits)
@@ -101,10 +103,10 @@ def _train_side_by_side(work: Sequence[tuple[_Offer, Fit | None, int]], group: G
         group.barrier()
     for offer, fit, rank in moved:
         if fit:
-            for variable in _state(fit.model):
+            for variable in state_of(fit.model):
                 variable.assign(group.receive(rank))
         elif rank == group.rank:
-            for variable in _state(trained.pop(offer)):
+            for variable in state_of(trained.pop(offer)):
                 group.send(np.asarray(variable), offer.owner)
 
 
@@ -113,7 +115,3 @@ def _replica(task: Task) -> Any:
         model = task.recipe.make()
         model.compile(optimizer=tf.keras.optimizers.Adam())  # Only to hold Adam's state.
     return model
-
-
-def _state(model: Any) -> list[tf.Variable]:
-    return [*model.variables, *model.optimizer.variables]

@@ -1,0 +1,174 @@
+"""`hvd-rasa doctor`: checks each rank, times the links between them, and says what to mend."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import statistics
+import sys
+import time
+from dataclasses import dataclass, field
+from typing import Any, Sequence
+
+import numpy as np
+
+from hvd_rasa.cluster import installation, launcher
+from hvd_rasa.cluster.comparison import differences
+from hvd_rasa.cluster.devices import Device, claim_device, container_cores
+from hvd_rasa.cluster.group import Group
+from hvd_rasa.cluster.mpi import start_mpi
+from hvd_rasa.console import counted, readable_size
+from hvd_rasa.errors import HvdRasaError
+from hvd_rasa.kernels.library import native
+from hvd_rasa.settings import read_settings
+
+_LEAST_MEMORY = 1 << 30
+_LEAST_BANDWIDTH = 100e6  # Bytes a second. A gigabit link carries 125e6.
+_LARGE_MESSAGE = 16 << 20
+
+
+@dataclass
+class Findings:
+    device: Device
+    versions: dict[str, str]
+    faults: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    mpi: str = "none"
+    horovod: str = "not usable"
+
+
+def add_to(commands: Any) -> None:
+    parser = commands.add_parser(
+        "doctor", help="check this host, or every rank if run under a launcher"
+    )
+    parser.set_defaults(run=lambda _: sys.exit(examine()))
+
+
+def examine() -> int:
+    world, library, faults = Group(), "none", []
+    try:
+        mpi = start_mpi()
+        world, library = (
+            Group(mpi.COMM_WORLD),
+            mpi.Get_library_version().split(",")[0].strip("\0\n"),
+        )
+    except HvdRasaError as error:
+        faults.append(str(error))
+    host = world.on_this_host()
+    cores = min(len(set().union(*host.allgather(os.sched_getaffinity(0)))), container_cores())
+    mine = Findings(claim_device(host, None), installation.versions(), faults, mpi=library)
+    _check_software(mine)
+    _check_horovod(mine)
+    _check_share(mine, host.size, cores, host.allgather(mine.device.gpu))
+    everyones = world.allgather(mine)
+    links = _time_allreduce(world) if world.size > 1 else None
+    faults = _by_host(everyones, "faults") + [
+        f"{line}. Install the same versions on every host."
+        for line in differences([x.device.host for x in everyones], [x.versions for x in everyones])
+    ]
+    if world.rank == 0:
+        _show(everyones, links, faults)
+    world.barrier()  # The launcher would end rank 0 at the first exit with a fault.
+    return int(bool(faults))
+
+
+def _check_software(found: Findings) -> None:
+    for check in (read_settings, native):
+        try:
+            check()
+        except HvdRasaError as error:
+            found.faults.append(str(error))
+    if launcher.under_gloo():
+        found.faults.append(launcher.GLOO_ADVICE)
+    if not launcher.under_mpi() and not shutil.which("mpirun"):
+        found.faults.append("mpirun is missing. Run: sudo apt-get install openmpi-bin")
+    for name in installation.SUPPORTED_HOSTS:
+        if name in found.versions and (fault := installation.host_fault(name)):
+            found.faults.append(f"{fault} Install that.")
+
+
+def _check_horovod(found: Findings) -> None:
+    if "tensorflow" not in found.versions:
+        found.faults.append("TensorFlow is missing. Install it, or Rasa or TensorFlowASR.")
+    if fault := installation.horovod_fault():
+        found.faults.append(fault)
+        return
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    try:
+        import horovod.tensorflow as hvd
+        import tensorflow as tf
+    except Exception as error:
+        found.faults.append(f"Horovod does not load ({error}). {installation.BUILD_ADVICE}")
+        return
+    built = {"MPI": hvd.mpi_built(), "NCCL": hvd.nccl_built(), "Gloo": hvd.gloo_built()}
+    found.horovod = "built with " + ", ".join(name for name in built if built[name])
+    if not built["MPI"]:
+        found.faults.append(f"Horovod was built without MPI. {installation.BUILD_ADVICE}")
+    if found.device.gpu is not None and not tf.config.list_physical_devices("GPU"):
+        found.faults.append("TensorFlow cannot use the GPU. Install its CUDA and cuDNN libraries.")
+    elif found.device.gpu is not None and not built["NCCL"]:
+        found.warnings.append(f"Horovod has no NCCL. {installation.BUILD_ADVICE} --device cuda")
+
+
+def _check_share(found: Findings, ranks: int, cores: float, gpus: Sequence[str | None]) -> None:
+    if ranks > cores:
+        found.warnings.append(
+            f"{ranks} ranks share {counted(int(cores), 'core')}. Start fewer on this host."
+        )
+    elif ranks == 1 and launcher.under_mpi() and cores < (os.cpu_count() or 1):
+        found.warnings.append(
+            f"the rank may use {int(cores)} of {os.cpu_count()} cores. If no scheduler limits "
+            "it, give mpirun `--bind-to none`."
+        )
+    if gpus[0] is not None and len(set(gpus)) < ranks:
+        found.warnings.append("ranks share a GPU, which NCCL refuses. Start one for each GPU.")
+    if found.device.memory < _LEAST_MEMORY:
+        found.warnings.append("a rank has under 1 GiB of memory. Start fewer on this host.")
+
+
+def _time_allreduce(world: Group) -> tuple[float, float]:
+    """Seconds for one number, and bytes a second for a large array."""
+
+    def seconds(size: int, repeats: int) -> float:
+        ones, total, times = np.ones(size // 4, np.float32), np.empty(size // 4, np.float32), []
+        for _ in range(repeats):
+            start = time.perf_counter()
+            world.comm.Allreduce(ones, total)
+            times.append(time.perf_counter() - start)
+        return statistics.median(times)
+
+    return seconds(4, 101), _LARGE_MESSAGE / seconds(_LARGE_MESSAGE, 7)
+
+
+def _by_host(everyones: Sequence[Findings], kind: str) -> list[str]:
+    hosts: dict[str, dict[str, None]] = {}
+    for found in everyones:
+        for line in getattr(found, kind):
+            hosts.setdefault(line, {})[found.device.host] = None
+    return [f"on {', '.join(names)}: {line}" for line, names in hosts.items()]
+
+
+def _show(
+    everyones: Sequence[Findings], links: tuple[float, float] | None, faults: Sequence[str]
+) -> None:
+    first, warnings = everyones[0], _by_host(everyones, "warnings")
+    print(", ".join(f"{name} {version}" for name, version in first.versions.items()))
+    for rank, found in enumerate(everyones):
+        device = found.device
+        print(
+            f"rank {rank} on {device.host}: {'CPU' if device.gpu is None else f'GPU {device.gpu}'}",
+            counted(device.threads, "thread"),
+            readable_size(device.memory),
+            found.mpi,
+            f"Horovod {found.horovod}",
+            sep=", ",
+        )
+    if links:
+        print(f"allreduce: latency {links[0] * 1e6:,.0f} us, bandwidth {links[1] / 1e6:,.0f} MB/s")
+        if links[1] < _LEAST_BANDWIDTH:
+            warnings.append("the link is slow. Choose a faster one with --interface.")
+    else:
+        print("To time the links between ranks, run: horovodrun -np 2 hvd-rasa doctor")
+    for line in [*(f"warning: {x}" for x in warnings), *(f"fault: {x}" for x in faults)]:
+        print(line)
+    print(f"{counted(len(faults), 'fault')} found", flush=True)

@@ -1,0 +1,39 @@
+"""`hvd-rasa lingvo`."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from typing import Any
+
+from hvd_rasa.batching.stages import SCHEDULES
+from hvd_rasa.cluster.failure import ending_job_on_failure
+from hvd_rasa.cluster.installation import host_fault
+from hvd_rasa.cluster.job import current_job
+from hvd_rasa.cluster.ranks import init
+from hvd_rasa.errors import HvdRasaError
+
+
+def add_to(commands: Any) -> None:
+    parser = commands.add_parser(
+        "lingvo", help="train a Lingvo task's GPipeTransformerLm, with one cell on each rank"
+    )
+    parser.add_argument("--model", required=True, help="the registered name, as MODULE.CLASS")
+    parser.add_argument("--logdir", required=True, help="checkpoints go to its folder `train`")
+    parser.add_argument("--steps", type=int, help="the last step (default: the task's max_steps)")
+    parser.add_argument("--schedule", choices=SCHEDULES, default="1f1b")
+    parser.add_argument("--recompute", action="store_true", help="hold fewer activations")
+    parser.set_defaults(run=run)
+
+
+def run(options: argparse.Namespace) -> None:
+    init()
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    sys.path.insert(0, os.getcwd())  # For the module that registers the model.
+    with ending_job_on_failure(current_job().failures):
+        if fault := host_fault("lingvo"):
+            raise HvdRasaError(f"{fault} Use: launch/with-env lingvo")
+        from hvd_rasa.hosts.lingvo.training import train
+
+        train(options.model, options.logdir, options.steps, options.schedule, options.recompute)

@@ -1,0 +1,68 @@
+"""What is installed beside this package, found without importing TensorFlow."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import json
+import sys
+from importlib import metadata
+from pathlib import Path
+
+BUILD_ADVICE = "Run: hvd-rasa build-horovod"
+SUPPORTED_HOSTS = {"rasa": "3.6.", "TensorFlowASR": "3.1.", "lingvo": "0.13."}
+_TENSORFLOWS = ("tensorflow", "tensorflow-cpu", "tensorflow-cpu-aws", "tensorflow-aarch64")
+_OTHERS = ("hvd-rasa", "keras", "numpy", "horovod", "mpi4py", "rasa", "TensorFlowASR", "lingvo")
+
+
+def version_of(*names: str) -> str | None:
+    """Of the first that is installed."""
+    for name in names:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            return metadata.version(name)
+    return None
+
+
+def tensorflow_version() -> str | None:
+    return version_of(*_TENSORFLOWS)
+
+
+def versions() -> dict[str, str]:
+    """Of all that decides what a rank computes."""
+    found = {"Python": "{}.{}".format(*sys.version_info), "tensorflow": tensorflow_version()}
+    found.update({name: version_of(name) for name in _OTHERS})
+    return {name: version for name, version in found.items() if version}
+
+
+def package_folder(name: str) -> Path | None:
+    spec = importlib.util.find_spec(name)
+    return Path(spec.origin).parent if spec and spec.origin else None
+
+
+def horovod_fault() -> str | None:
+    folder = package_folder("horovod")
+    if not folder:
+        return f"Horovod is not installed. {BUILD_ADVICE}"
+    built_for = None
+    with contextlib.suppress(OSError, ValueError):
+        built_for = json.loads((folder / "metadata.json").read_text()).get("tensorflow")
+    if not built_for:
+        return f"Horovod was built without TensorFlow. {BUILD_ADVICE}"
+    installed = tensorflow_version()
+    if installed and installed != built_for:
+        return (
+            f"Horovod was built for TensorFlow {built_for}, but {installed} is installed. "
+            + BUILD_ADVICE
+        )
+    return None
+
+
+def host_fault(name: str) -> str | None:
+    version, supported = version_of(name), SUPPORTED_HOSTS[name]
+    if version and version.startswith(supported):
+        return None
+    return (
+        f"{name} {version} is not supported, only {supported}x."
+        if version
+        else f"{name} is not installed."
+    )

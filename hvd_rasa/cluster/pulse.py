@@ -1,0 +1,71 @@
+"""Ends the job when a rank is frozen or cut off. Rank 0 and each other rank watch one another."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import threading
+import time
+from typing import Any, Sequence
+
+import numpy as np
+
+from hvd_rasa.cluster.failure import FailureWatch
+from hvd_rasa.kernels.library import native
+
+_LONGEST_INTERVAL = 5
+_HEAD_START = 10  # For rank 1, so that only one rank speaks of a silent rank 0.
+
+
+class Pulse:
+    def __init__(
+        self, comm: Any, hosts: Sequence[str], timeout: float, failures: FailureWatch
+    ) -> None:
+        """`comm` is a communicator of all ranks that nothing else uses."""
+        self._comm, self._hosts, self._timeout, self._failures = comm, hosts, timeout, failures
+        self._peers = [0] if comm.rank else list(range(1, comm.size))
+        self._interval = min(timeout / 10, _LONGEST_INTERVAL)
+        self._pipe, self._stopped = os.pipe(), threading.Event()
+        self._kernel = native().pulse
+        self._threads = [
+            threading.Thread(target=x, daemon=True) for x in (self._beat, self._listen)
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def stop(self) -> None:
+        """Call before MPI is finalised."""
+        self._stopped.set()
+        os.write(self._pipe[1], b".")
+        for thread in self._threads:
+            thread.join()
+
+    def _beat(self) -> None:
+        from mpi4py import MPI
+
+        library = ctypes.CDLL(MPI.__file__)
+        calls = [
+            ctypes.cast(x, ctypes.c_void_p).value for x in (library.MPI_Send, library.MPI_Iprobe)
+        ]
+        handles = map(MPI._handleof, (self._comm, MPI.BYTE))
+        peers = np.array(self._peers, np.int32)
+        self._kernel(*calls, *handles, peers, len(peers), int(1000 * self._interval), self._pipe[0])
+
+    def _listen(self) -> None:
+        silence = dict.fromkeys(self._peers, 0.0)
+        limit = self._timeout + _HEAD_START * (self._comm.rank > 1)
+        last = time.monotonic()
+        while not self._stopped.wait(self._interval):
+            # Time in which this rank itself stood still is not held against the others.
+            waited, last = min(time.monotonic() - last, 2 * self._interval), time.monotonic()
+            for peer in self._peers:
+                silence[peer] += waited
+                while message := self._comm.Improbe(peer):
+                    message.Recv(bytearray())
+                    silence[peer] = 0
+            if silent := [peer for peer in self._peers if silence[peer] > limit]:
+                names = ", ".join(f"rank {peer} on {self._hosts[peer]}" for peer in silent)
+                self._failures.fail_alone(
+                    f"{names} gave no sign of life for {self._timeout:g} s: it is frozen, or cut "
+                    "off from the network. HVD_RASA_TIMEOUT sets that time."
+                )

@@ -1,0 +1,99 @@
+"""On SIGTERM or SIGUSR1 to any rank, ends the job once all that train have saved their state."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import signal
+import threading
+import time
+from typing import Any, Iterator, NoReturn
+
+from hvd_rasa.cluster.failure import FailureWatch
+
+_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)  # mpirun passes on the second, and then does not kill.
+_POLL_SECONDS = 0.05
+_PATIENCE_SECONDS = 25
+_ASK, _READY = 0, 1
+
+
+class Stopper:
+    def __init__(self, comm: Any, failures: FailureWatch) -> None:
+        """`comm` is a communicator of all ranks that nothing else uses, or None for one rank."""
+        self.signal = 0
+        self._comm, self._failures = comm, failures
+        self._unsaved = False
+        self._ended = threading.Event()
+        self._listener = threading.Thread(target=self._listen, daemon=True)
+
+    @contextlib.contextmanager
+    def catching_signals(self) -> Iterator[None]:
+        """On all ranks. Python lets only the main thread catch signals."""
+        if self._listener.ident is None:
+            self._listener.start()
+            atexit.register(self._end)
+            os.register_at_fork(after_in_child=self._forget_signals)
+        numbers = _SIGNALS if threading.current_thread() is threading.main_thread() else ()
+        before = {number: signal.signal(number, self._note) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    @contextlib.contextmanager
+    def with_unsaved_work(self) -> Iterator[None]:
+        """Meanwhile the job waits for this rank to notice `signal`, and to call `saved`."""
+        self._unsaved = True
+        try:
+            yield
+        finally:
+            self._unsaved = False
+
+    def saved(self) -> NoReturn:
+        self._unsaved = False
+        while True:
+            time.sleep(1)
+
+    def _note(self, number: int, frame: Any) -> None:
+        self.signal = number
+
+    def _forget_signals(self) -> None:
+        """A pool of processes ends its workers with SIGTERM."""
+        for number in _SIGNALS:
+            if signal.getsignal(number) == self._note:
+                signal.signal(number, signal.SIG_DFL)
+
+    def _end(self) -> None:
+        self._ended.set()
+        self._listener.join()
+
+    def _listen(self) -> None:
+        comm = self._comm
+        while not self.signal:
+            if self._ended.wait(_POLL_SECONDS):
+                return
+            if comm and (notice := comm.improbe(tag=_ASK)):
+                self.signal = notice.recv()
+        others = ([0] if comm.rank else range(1, comm.size)) if comm else []
+        for rank in others:
+            comm.send(self.signal, rank, _ASK)
+        if comm and comm.rank:
+            while self._unsaved:
+                time.sleep(_POLL_SECONDS)
+            comm.send(None, 0, _READY)
+        else:
+            self._wait_for_all(len(others))
+
+    def _wait_for_all(self, others: int) -> None:
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while (others or self._unsaved) and time.monotonic() < deadline:
+            if others and (notice := self._comm.improbe(tag=_READY)):
+                notice.recv()
+                others -= 1
+            else:
+                time.sleep(_POLL_SECONDS)
+        cause = f"stopped by {signal.Signals(self.signal).name}"
+        advice = "Run the same command again to go on from the last snapshot."
+        self._failures.fail(f"{cause}. {advice}", 128 + self.signal)

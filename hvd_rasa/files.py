@@ -1,0 +1,40 @@
+"""Files that appear whole or not at all."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import uuid
+from pathlib import Path
+from typing import BinaryIO, Iterator
+
+from hvd_rasa.errors import HvdRasaError
+
+
+@contextlib.contextmanager
+def whole_file(path: str | Path) -> Iterator[BinaryIO]:
+    """Where the file system allows, the file has no name until the end: a kill leaves nothing."""
+    path = Path(path)
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        nameless = _open_nameless(path.parent)
+        with open(partial if nameless is None else nameless, "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+            if nameless is not None:
+                # With a descriptor given, Python uses the system call that can follow the link.
+                os.link(f"/proc/self/fd/{nameless}", partial, src_dir_fd=nameless)
+        partial.replace(path)
+    except OSError as error:
+        raise HvdRasaError(f"{path} cannot be written: {error.strerror or error}.") from None
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def _open_nameless(folder: Path) -> int | None:
+    try:
+        return os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666)
+    except OSError:
+        return None

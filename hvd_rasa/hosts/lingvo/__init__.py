@@ -1,0 +1,1 @@
+"""Lingvo's GPipe language model on the pipeline engine."""

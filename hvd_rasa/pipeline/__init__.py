@@ -1,0 +1,1 @@
+"""Pipeline parallelism: consecutive stages of one model on different ranks."""

@@ -1,0 +1,95 @@
+"""Registered tasks, and stock Lingvo's results on them. Copied into each test's folder."""
+
+import sys
+
+import numpy as np
+from lingvo import compat as tf
+from lingvo import model_registry
+from lingvo.core import base_input_generator, checkpointer, gpipe, optimizer, py_utils, tokenizers
+from lingvo.tasks.lm import layers, model
+from lingvo_task import SmallGPipeLm
+
+
+class SameBatch(base_input_generator.BaseInputGenerator):
+    @classmethod
+    def Params(cls):
+        params = super().Params().Set(name="input", batch_size=7)
+        params.Define("tokenizer", tokenizers.AsciiTokenizer.Params(), "")
+        return params
+
+    def _InputBatch(self):
+        random = np.random.default_rng(0)
+        ids, labels = random.integers(3, 70, (2, 7, 30), dtype=np.int32)
+        weights = np.float32(np.arange(30) < random.integers(1, 12, (7, 1)))
+        batch = py_utils.NestedMap(ids=ids, labels=labels, weights=weights, paddings=1 - weights)
+        batch.word_count = np.ones(7, np.int32)
+        return batch.Transform(tf.constant)
+
+
+@model_registry.RegisterSingleTaskModel
+class Exact(SmallGPipeLm):
+    """A step moves each weight by its gradient, after the penalty and clipping."""
+
+    DROPOUT = 0.0
+
+    def Train(self):
+        return SameBatch.Params()
+
+    def Task(self):
+        task = super().Task()
+        task.random_seed = 3
+        task.train.Set(optimizer=optimizer.SGD.Params(), learning_rate=1.0)
+        task.train.Set(clip_gradient_norm_to_value=0.5, l2_regularizer_weight=1e-3)
+        return task
+
+
+@model_registry.RegisterSingleTaskModel
+class Recurrent(SmallGPipeLm):
+    def Task(self):
+        return model.LanguageModel.Params().Set(name="lm", lm=layers.RnnLm.Params())
+
+
+def in_sequence(name, logdir):
+    """Stock's graph, with the cells one after another, restored by stock's checkpointer."""
+    gpipe.PipeliningLayer.FProp = gpipe.SeqLayer.FProp
+    whole = model_registry.GetParams(name, "Train").Instantiate()
+    whole.ConstructFPropBPropGraph()
+    saver, session = checkpointer.Checkpointer(f"{logdir}/train", whole), tf.Session()
+    assert saver.Restore(session)
+    return whole, saver, session
+
+
+def stock_fails():
+    with tf.Graph().as_default():
+        try:
+            params = model_registry.GetParams("lingvo_task.SmallGPipeLm", "Train")
+            params.input.bucket_batch_limit = [4]
+            params.Instantiate().ConstructFPropBPropGraph()
+        except AssertionError as error:
+            print("stock raises", error)
+
+
+def stock_restores():
+    with tf.Graph().as_default():
+        whole, _, session = in_sequence("lingvo_task.SmallGPipeLm", "logs")
+        print("restored step", *session.run([whole.global_step, whole.GetTask().loss]))
+
+
+def second_step_is_stocks():
+    with tf.Graph().as_default():
+        whole, saver, session = in_sequence("tasks.Exact", "exact")
+        variables = whole.vars.Flatten()
+        ours = session.run(variables)
+        saver.RestoreFromPath(session, "exact/train/ckpt-00000001")
+        before = session.run(variables)
+        session.run(whole.GetTask().train_op)
+        stocks = session.run(variables)
+    largest = max(np.abs(after - start).max() for after, start in zip(stocks, before))
+    error = max(np.abs(after - our).max() for after, our in zip(stocks, ours))
+    print("error", error, "in changes of", largest)
+
+
+def main():
+    tf.flags.FLAGS(["stock"])
+    for name in sys.argv[1:]:
+        globals()[name]()

@@ -1,0 +1,53 @@
+"""`horovodrun -np 4 hvd-rasa lingvo`, against stock Lingvo."""
+
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.ranks import CHECKOUT, horovodrun, run
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("lingvo é")
+    shutil.copy(CHECKOUT / "examples/pipeline/lingvo_task.py", folder)
+    shutil.copy(Path(__file__).with_name("tasks.py"), folder)
+    lines = ("the cat sat " + "on the mat " * (number % 7) for number in range(200))
+    (folder / "lines.txt").write_text("\n".join(lines))
+    return folder
+
+
+def lingvo(launcher, folder, model, logdir, *flags):
+    return run([*launcher, "hvd-rasa", "lingvo", "--model", model, "--logdir", logdir, *flags], folder)
+
+
+def stock(folder, *checks):
+    return run([sys.executable, "-c", "import tasks; tasks.main()", *checks], folder).succeeded().output
+
+
+def test_a_task_on_which_stock_fails_trains_on_four_ranks_and_stock_restores_it(folder):
+    done = lingvo(horovodrun(4), folder, "lingvo_task.SmallGPipeLm", "logs", "--recompute")
+    first, *_, last = map(float, re.findall(r"perplexity ([\d.]+)", done.succeeded().output))
+    assert last < first / 2
+    output = stock(folder, "stock_fails", "stock_restores")
+    assert re.search(r"stock raises .*\[1, None\]", output)
+    assert float(re.search(r"restored step 50 ([\d.]+)", output)[1]) < first / 2
+
+
+def test_a_resumed_step_is_that_of_the_cells_in_sequence(folder):
+    lingvo(horovodrun(4), folder, "tasks.Exact", "exact", "--steps", 1).succeeded()
+    done = lingvo(horovodrun(4), folder, "tasks.Exact", "exact", "--steps", 2).succeeded()
+    assert done.output.count("Resuming from step 1") == 1
+    found = re.search(r"error (\S+) in changes of (\S+)", stock(folder, "second_step_is_stocks"))
+    assert float(found[1]) < 1e-6 < 0.01 < float(found[2])
+
+
+def test_a_task_of_another_kind_is_refused_by_name(folder):
+    done = lingvo([], folder, "tasks.Recurrent", "other")
+    assert done.status != 0 and "tasks.Recurrent has a RnnLm" in done.output
+    assert "Traceback" not in done.output
