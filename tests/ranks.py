@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import tempfile
 import time
 import uuid
 from dataclasses import dataclass
@@ -32,34 +33,61 @@ def horovodrun(ranks):
     return ["horovodrun", "-np", str(ranks)]
 
 
-def run(command, cwd=None, timeout=600, **variables):
-    mark = uuid.uuid4().hex
-    environment = {
-        **os.environ,
-        "RASA_TELEMETRY_ENABLED": "false",
-        "TF_CPP_MIN_LOG_LEVEL": "2",
-        "PYTHONPATH": str(CHECKOUT),
-        "STARTED_BY_TEST": mark,
-        **{name: str(value) for name, value in variables.items()},
-    }
-    start = time.monotonic()
-    try:
-        done = subprocess.run(
-            [str(word) for word in command],
-            cwd=cwd,
-            env=environment,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            timeout=timeout,
+class Started:
+    """A command that is still running."""
+
+    def __init__(self, command, cwd=None, timeout=600, **variables):
+        self._mark, self._log = uuid.uuid4().hex, tempfile.TemporaryFile()  # noqa: SIM115
+        environment = {
+            **os.environ,
+            "RASA_TELEMETRY_ENABLED": "false",
+            "TF_CPP_MIN_LOG_LEVEL": "2",
+            "PYTHONPATH": str(CHECKOUT),
+            **{name: str(value) for name, value in variables.items()},
+            # launch/mpirun passes on only names of certain kinds.
+            "HOROVOD_STARTED_BY_TEST": self._mark,
+        }
+        self._start, self._timeout = time.monotonic(), timeout
+        streams = {"stdin": subprocess.DEVNULL, "stdout": self._log, "stderr": self._log}
+        self.launcher = subprocess.Popen(
+            list(map(str, command)), cwd=cwd, env=environment, **streams
         )
-    finally:
-        _, left = psutil.wait_procs(_processes_marked(mark), timeout=3)
-        for process in left:
-            process.kill()
-    assert not left, f"processes outlived the command: {left}"
-    return Run(done.returncode, done.stdout, time.monotonic() - start)
+
+    @property
+    def output(self):
+        return os.pread(self._log.fileno(), 1 << 26, 0).decode(errors="replace")
+
+    def wait_until(self, condition):
+        """`condition` is a function, or text that the output must come to hold."""
+        while not (condition() if callable(condition) else condition in self.output):
+            if self.launcher.poll() is not None or self._seconds() > self._timeout:
+                raise AssertionError(f"it ended too soon: {self.finish().output[-8000:]}")
+            time.sleep(0.01)
+
+    def rank(self, number):
+        found = _processes_marked(self._mark)
+        return next(
+            x for x in found if x.info["environ"].get("OMPI_COMM_WORLD_RANK") == str(number)
+        )
+
+    def finish(self, within=None):
+        try:
+            status = self.launcher.wait(within or self._timeout - self._seconds())
+        except subprocess.TimeoutExpired:
+            raise AssertionError(f"it did not end: {self.output[-8000:]}") from None
+        finally:
+            _, left = psutil.wait_procs(_processes_marked(self._mark), timeout=5)
+            for process in left:
+                process.kill()
+        assert not left, f"processes outlived the command: {left}"
+        return Run(status, self.output, self._seconds())
+
+    def _seconds(self):
+        return time.monotonic() - self._start
+
+
+def run(command, cwd=None, timeout=600, **variables):
+    return Started(command, cwd, timeout, **variables).finish()
 
 
 def run_script(ranks, script, *arguments, **options):
@@ -70,5 +98,5 @@ def _processes_marked(mark):
     return [
         process
         for process in psutil.process_iter(["environ"])
-        if (process.info["environ"] or {}).get("STARTED_BY_TEST") == mark
+        if (process.info["environ"] or {}).get("HOROVOD_STARTED_BY_TEST") == mark
     ]

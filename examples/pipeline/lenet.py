@@ -14,7 +14,9 @@ hvd_rasa.init()
 keras.utils.set_random_seed(0)
 
 digits = load_digits()
-x, test_x, y, test_y = train_test_split(digits.images[..., None] / 16, digits.target, random_state=0)
+x, test_x, y, test_y = train_test_split(
+    digits.images[..., None] / 16, digits.target, random_state=0
+)
 layers = [
     keras.layers.Conv2D(6, 5, padding="same", activation="relu"),
     keras.layers.MaxPooling2D(),

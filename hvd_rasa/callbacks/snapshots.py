@@ -37,7 +37,10 @@ class Snapshots(Callback):
         """For the distributed `fit`. Gives the epoch to resume, if there is one."""
         self._step, self._others = step, others
         self._prepare(model)
-        identity = {"model or optimizer": self._description(model), "data or number of epochs": digest(data)}
+        identity = {
+            "model or optimizer": self._description(model),
+            "data or number of epochs": digest(data),
+        }
         ranks, stopper = world(), current_job().stopper
         self._store: Any = Store(self.folder, "fit", identity) if ranks.rank == 0 else None
         mine = self._store and (self._store.latest(), random.getrandbits(30))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import logging
 import os
 import sys
 from typing import Any
@@ -11,7 +12,7 @@ from hvd_rasa.batching.stages import SCHEDULES
 from hvd_rasa.cluster.failure import ending_job_on_failure
 from hvd_rasa.cluster.installation import host_fault
 from hvd_rasa.cluster.job import current_job
-from hvd_rasa.cluster.ranks import init
+from hvd_rasa.cluster.ranks import rank
 from hvd_rasa.errors import HvdRasaError
 
 
@@ -28,7 +29,8 @@ def add_to(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    init()
+    if rank():
+        logging.disable(logging.WARNING)
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     sys.path.insert(0, os.getcwd())  # For the module that registers the model.
     with ending_job_on_failure(current_job().failures):

@@ -102,7 +102,7 @@ class Engine:
                 if not turn.forward:
                     self._backward(turn, waiting.pop(turn.part), side_weight * rows / share.rows)
                     continue
-                keep = not recompute or following == Turn(False, turn.part)
+                keep = not recompute or (grid.is_last and following == Turn(False, turn.part))
                 targets = _tensors(part.targets)
                 outputs = self._forward(turn, part, targets, step, keep, waiting)
                 side_loss = float(outputs.side_loss) * rows / share.rows

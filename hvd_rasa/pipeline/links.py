@@ -24,7 +24,10 @@ def pack(tensors: Sequence[Any]) -> np.ndarray:
     arrays = [None if x is None else np.asarray(x) for x in tensors]
     outline = [None if x is None else (tf.as_dtype(x.dtype).name, x.shape) for x in arrays]
     header = json.dumps(outline).encode()
-    chunks: list[Any] = [np.array([len(header)], np.int64).view(np.uint8), np.frombuffer(header, np.uint8)]
+    chunks: list[Any] = [
+        np.array([len(header)], np.int64).view(np.uint8),
+        np.frombuffer(header, np.uint8),
+    ]
     for array in arrays:
         if array is not None:
             gap = np.zeros(-sum(map(len, chunks)) % _ALIGNMENT, np.uint8)

@@ -40,7 +40,8 @@ class Stage:
 
     @property
     def traces(self) -> int:
-        return sum(x.traces for x in (self._training, self._inference, self._again, self._add))
+        """The most that any of its functions has needed."""
+        return max(x.traces for x in (self._training, self._inference, self._again, self._add))
 
     def infer(self, inputs: Any, targets: Any, key: Any) -> Outputs:
         return self._inference(inputs, targets, key)

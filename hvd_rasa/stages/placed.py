@@ -85,7 +85,9 @@ class Placed:
         weights = sum(int(np.prod(weight.shape)) for weight in self.span.weights.values())
         counts = world().allgather("describing stages", weights)
         if world().rank == 0:
-            stages = (f"{counted(n, 'layer')} ({count:,} weights)" for n, count in zip(self.sizes, counts))
+            stages = (
+                f"{counted(n, 'layer')} ({count:,} weights)" for n, count in zip(self.sizes, counts)
+            )
             replicas = counted(self._grid.replicas, "replica")
             say(f"{replicas} of a pipeline with stages of {', '.join(stages)}")
 

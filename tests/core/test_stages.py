@@ -32,7 +32,9 @@ def test_every_pass_once_with_no_deadlock_and_the_least_idle_time(name):
         for stage in range(stages):
             turns = SCHEDULES[name](stage, stages, parts)
             assert len(turns) == 2 * parts
-            assert all(turns.index(Turn(True, n)) < turns.index(Turn(False, n)) for n in range(parts))
+            assert all(
+                turns.index(Turn(True, n)) < turns.index(Turn(False, n)) for n in range(parts)
+            )
             held = max(itertools.accumulate(1 if turn.forward else -1 for turn in turns))
             assert held == (parts if name == "gpipe" else min(parts, stages - stage))
 

@@ -19,7 +19,7 @@ class SameBatch(base_input_generator.BaseInputGenerator):
 
     def _InputBatch(self):
         random = np.random.default_rng(0)
-        ids, labels = random.integers(3, 70, (2, 7, 30), dtype=np.int32)
+        ids, labels = random.integers(3, 64, (2, 7, 30), dtype=np.int32)
         weights = np.float32(np.arange(30) < random.integers(1, 12, (7, 1)))
         batch = py_utils.NestedMap(ids=ids, labels=labels, weights=weights, paddings=1 - weights)
         batch.word_count = np.ones(7, np.int32)
@@ -40,6 +40,7 @@ class Exact(SmallGPipeLm):
         task.random_seed = 3
         task.train.Set(optimizer=optimizer.SGD.Params(), learning_rate=1.0)
         task.train.Set(clip_gradient_norm_to_value=0.5, l2_regularizer_weight=1e-3)
+        task.train.save_interval_steps = 1
         return task
 
 

@@ -23,11 +23,17 @@ def folder(tmp_path_factory):
 
 
 def lingvo(launcher, folder, model, logdir, *flags):
-    return run([*launcher, "hvd-rasa", "lingvo", "--model", model, "--logdir", logdir, *flags], folder)
+    return run(
+        [*launcher, "hvd-rasa", "lingvo", "--model", model, "--logdir", logdir, *flags], folder
+    )
 
 
 def stock(folder, *checks):
-    return run([sys.executable, "-c", "import tasks; tasks.main()", *checks], folder).succeeded().output
+    return (
+        run([sys.executable, "-c", "import tasks; tasks.main()", *checks], folder)
+        .succeeded()
+        .output
+    )
 
 
 def test_a_task_on_which_stock_fails_trains_on_four_ranks_and_stock_restores_it(folder):
@@ -39,12 +45,18 @@ def test_a_task_on_which_stock_fails_trains_on_four_ranks_and_stock_restores_it(
     assert float(re.search(r"restored step 50 ([\d.]+)", output)[1]) < first / 2
 
 
-def test_a_resumed_step_is_that_of_the_cells_in_sequence(folder):
-    lingvo(horovodrun(4), folder, "tasks.Exact", "exact", "--steps", 1).succeeded()
-    done = lingvo(horovodrun(4), folder, "tasks.Exact", "exact", "--steps", 2).succeeded()
-    assert done.output.count("Resuming from step 1") == 1
+def test_a_step_is_that_of_the_cells_in_sequence(folder):
+    lingvo(horovodrun(4), folder, "tasks.Exact", "exact", "--steps", 2).succeeded()
     found = re.search(r"error (\S+) in changes of (\S+)", stock(folder, "second_step_is_stocks"))
     assert float(found[1]) < 1e-6 < 0.01 < float(found[2])
+
+
+@pytest.mark.thorough
+def test_it_resumes_from_its_checkpoint(folder):
+    for steps in (30, 31):
+        done = lingvo(horovodrun(4), folder, "lingvo_task.SmallGPipeLm", "again", "--steps", steps)
+    assert done.succeeded().output.count("Resuming from step 30") == 1
+    assert float(re.search(r"step 31/31: log perplexity ([\d.]+)", done.output)[1]) < 2
 
 
 def test_a_task_of_another_kind_is_refused_by_name(folder):

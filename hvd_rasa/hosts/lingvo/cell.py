@@ -32,7 +32,9 @@ class Cell:
         grid = self._grid
 
         def run_cell(stock: Any, stack: Any, theta: Any, *arguments: Any) -> Any:
-            results = self._layer.FProp(self._layer.theta, *(arguments if grid.is_first else inputs))
+            results = self._layer.FProp(
+                self._layer.theta, *(arguments if grid.is_first else inputs)
+            )
             if not grid.is_last:
                 raise _CellDone(results)
             return results

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import time
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from hvd_rasa.arguments import whole_number
@@ -16,6 +16,7 @@ from hvd_rasa.cluster.ranks import world
 from hvd_rasa.console import say
 from hvd_rasa.hosts.lingvo.cell import Cell
 from hvd_rasa.hosts.lingvo.checkpoints import Checkpoints
+from hvd_rasa.hosts.lingvo.reader import read_batches
 from hvd_rasa.hosts.lingvo.task import count_cells, count_micro_batches, load_params, make_model
 from hvd_rasa.hosts.lingvo.update import make_update
 from hvd_rasa.pipeline.engine import Batch, Engine, Totals
@@ -59,9 +60,10 @@ class _Trainer:
         self.model = make_model(params, grid.stage)
         self._task = task = self.model.GetTask()
         self._options = SCHEDULES[schedule], recompute
-        self._input = tf.function(task.input.GetPreprocessedInputBatch, autograph=False)
-        self._ahead = self._read()
-        mine = list(self._ahead), len(self._ahead.get("ids", ()))
+        batches = read_batches(params) if world().rank == 0 else itertools.repeat({})
+        first: dict[str, Any] = next(batches)
+        self._batches = itertools.chain([first], batches)
+        mine = list(first), len(first.get("ids", ()))
         keys, rows = world().broadcast("reading the first batch", mine)
         variables = [variable for variable in task.lm.vars.Flatten() if variable.trainable]
         self._stage = Stage(Cell(task, grid, keys), variables, [])
@@ -76,8 +78,7 @@ class _Trainer:
         return int(self.model.global_step)
 
     def update(self) -> Totals:
-        arrays = list((self._ahead or self._read()).values())
-        self._ahead = {}
+        arrays = list(next(self._batches).values())
         share: Any = self._engine.deal(Batch(arrays, arrays))
         totals = self._engine.train(share, self.step, *self._options)
         self._holders.add_up(self._stage.sums, self._stage.used)
@@ -88,11 +89,3 @@ class _Trainer:
             self._skips.note("the loss is not finite", self.step)
         self._stage.clear()
         return totals
-
-    def _read(self) -> dict[str, np.ndarray]:
-        """On rank 0 only: threads batch the input, so no two ranks would get the same batches."""
-        if world().rank:
-            return {}
-        batch = {key: value.numpy() for key, value in self._input().FlattenItems()}
-        counted = batch["weights"].any(axis=1)
-        return {key: x[counted] for key, x in batch.items() if np.shape(x)[:1] == counted.shape}

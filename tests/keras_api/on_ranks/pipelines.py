@@ -10,6 +10,7 @@ from hvd_rasa import callbacks
 from hvd_rasa.cluster.ranks import world
 
 keras = tf.keras
+hvd_rasa.init()
 LOSS = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 
 
@@ -73,7 +74,7 @@ def test_ten_updates_are_those_of_plain_keras(reference, stages, schedule, recom
     for batch, logs in zip(texts(), reference[1]):
         assert pipeline.train_on_batch(*batch) == pytest.approx(logs, abs=1e-4)
     assert_gathers(pipeline, reference[0])
-    assert pipeline._runner.placed.engine.stage.traces == 2  # One for each direction.
+    assert pipeline._runner.placed.engine.stage.traces == 1
 
 
 def test_recomputation_repeats_the_dropout():

@@ -1,5 +1,6 @@
 """Components such as users write. The tests copy this file into their projects."""
 
+import itertools
 import os
 import zlib
 from typing import List
@@ -97,3 +98,25 @@ class FailingClassifier(DIETClassifier):
     @staticmethod
     def model_class():
         return FailsOnRankOne
+
+
+class NanOnRankOne(DIET):
+    """For NAN_STEPS steps from the third."""
+
+    def batch_loss(self, batch_in):
+        steps = itertools.count(-2)
+
+        def factor():
+            is_bad = 0 <= next(steps) < int(os.environ["NAN_STEPS"])
+            return np.float32("nan" if is_bad and os.environ["OMPI_COMM_WORLD_RANK"] == "1" else 1)
+
+        return super().batch_loss(batch_in) * tf.reshape(
+            tf.numpy_function(factor, [], "float32"), []
+        )
+
+
+@classifier
+class NanClassifier(DIETClassifier):
+    @staticmethod
+    def model_class():
+        return NanOnRankOne

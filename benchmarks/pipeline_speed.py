@@ -1,0 +1,96 @@
+"""A pipeline against one process, in time and in memory. docs/benchmarks.md has the method.
+
+launch/with-env rasa python -m benchmarks.pipeline_speed OUT [speed] [memory]
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import statistics
+import sys
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from benchmarks.runs import watch
+
+_SPEED = ["384", "4", "64", "4"]  # Width, blocks, rows and steps.
+_MEMORY = ["1024", "8", "16", "2"]
+_ROUNDS = 2
+
+
+def measure(out: Path, ranks: int, cores: int, *arguments: str) -> list[dict[str, Any]]:
+    allowed = ",".join(map(str, sorted(os.sched_getaffinity(0))[:cores]))
+    launcher = ["horovodrun", "-np", str(ranks)] if ranks > 1 else []
+    job = [sys.executable, "-m", "benchmarks.pipeline_job", *arguments]
+    checkout = str(Path(__file__).parents[1])
+    watch(["taskset", "-c", allowed, *launcher, *job], out, PYTHONPATH=checkout)
+    return json.loads((out / "result.json").read_text())
+
+
+def speed(out: Path) -> None:
+    contenders = {
+        "plain Keras": (1, "keras"),
+        "two stages, 1f1b": (2, "1f1b"),
+        "one stage": (1, "1f1b"),
+        "two stages, gpipe": (2, "gpipe"),
+    }
+    steps: dict[str, list[float]] = {name: [] for name in contenders}
+    timelines = {}
+    for _ in range(_ROUNDS):
+        for name, (ranks, schedule) in contenders.items():
+            results = measure(out, ranks, ranks, *_SPEED, schedule)
+            steps[name] += results[0]["seconds"][1:]
+            if ranks > 1:
+                timelines[schedule] = [result["timeline"] for result in results]
+    seconds = {name: statistics.median(times) for name, times in steps.items()}
+    for name, step in seconds.items():
+        ratios = (f"{seconds[other] / step:.2f}x {other}" for other in ("plain Keras", "one stage"))
+        print(f"{name}: {step:.2f} s a step", *ratios, sep=", ")
+    draw(timelines, out / "timeline.png")
+
+
+def memory(out: Path) -> None:
+    (alone,) = (result["memory"] for result in measure(out, 1, 2, *_MEMORY, "keras"))
+    stages = [result["memory"] for result in measure(out, 4, 2, *_MEMORY, "1f1b", "--recompute")]
+    print("MiB above idle:", alone >> 20, "in one process, and", *(size >> 20 for size in stages))
+    print(f"the largest stage: {max(stages) / alone:.2f} (target: 0.3)")
+
+
+def draw(timelines: dict[str, Any], path: Path) -> None:
+    figure = Figure(figsize=(9, 3.2), layout="constrained")
+    panels: Any = figure.subplots(len(timelines), sharex=True)
+    for axes, (schedule, stages) in zip(panels, timelines.items()):
+        zero = stages[0][0][1]
+        for stage, turns in enumerate(stages):
+            for (forward, part), start, end in turns:
+                style = {"color": "#9ecae1" if forward else "#fdae6b", "edgecolor": "white"}
+                axes.barh(stage, end - start, left=start - zero, **style)
+                axes.text(
+                    (start + end) / 2 - zero, stage, part + 1, size=6, ha="center", va="center"
+                )
+        axes.set(
+            yticks=range(len(stages)), ylabel=f"{schedule}: stage", ylim=(len(stages) - 0.5, -0.5)
+        )
+    panels[-1].set_xlabel("seconds (blue: forward, orange: backward, by micro-batch)")
+    figure.savefig(path, dpi=110)
+
+
+def main() -> None:
+    cases = {"speed": speed, "memory": memory}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of: {', '.join(cases)}")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.cases) - set(cases):
+        parser.error(f"no such case: {', '.join(unknown)}")
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    for case in arguments.cases or cases:
+        cases[case](arguments.out.absolute())
+
+
+if __name__ == "__main__":
+    main()

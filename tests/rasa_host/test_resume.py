@@ -1,0 +1,111 @@
+"""Jobs that are stopped, and what the same command then does."""
+
+import os
+import re
+import signal
+
+import numpy as np
+import pytest
+
+from tests import soak
+from tests.ranks import Started, mpirun, run
+from tests.rasa_host.projects import (
+    add_examples,
+    diet,
+    make_project,
+    ted,
+    train,
+    updates_in,
+    weights_in,
+)
+
+pytestmark = pytest.mark.slow
+SPLIT = {"HVD_RASA_PLACEMENT": "split"}
+
+
+def test_a_killed_run_ends_with_the_same_weights(tmp_path):
+    ((done, difference),) = soak.soak(soak.Rasa(), tmp_path, 1)
+    assert difference <= 1e-6
+    assert re.search(r"Resuming from epoch \d, step \d+ of", done.output), done.output
+
+
+@pytest.mark.thorough
+def test_after_sigterm_an_unseeded_run_goes_on_with_three_ranks(tmp_path):
+    watched = {"evaluate_on_number_of_examples": 8, "evaluate_every_number_of_epochs": 5}
+    options = {"random_seed": None, "entity_recognition": False, "learning_rate": 0.01}
+    classifiers = [diet(**options), diet(epochs=150, checkpoint_model=True, **options, **watched)]
+    make_project(tmp_path, classifiers)
+    command = ["rasa", "train", "nlu"]
+    job = Started([*mpirun(2), *command], tmp_path, **SPLIT)
+    job.wait_until("epoch 2/2")
+    job.wait_until("/150")
+    job.launcher.terminate()
+    assert job.finish(within=30).status != 0
+
+    output = run([*mpirun(3), *command], tmp_path, **SPLIT).succeeded().output
+    assert "Resuming from the end of DIETClassifier4" in output and "epoch 2/2" not in output
+    assert re.search(r"Resuming from epoch \d+, step \d+ of DIETClassifier5", output)
+    assert float(re.search(r"150/150.*? i_acc=([\d.]+)", output)[1]) > 0.9
+
+
+@pytest.mark.thorough
+def test_a_snapshot_of_other_data_is_not_used(tmp_path):
+    case = soak.Rasa()
+    case.make(tmp_path)
+    soak.interrupt(case, tmp_path, 3, signal.SIGINT)
+    add_examples(tmp_path, "more.yml", {"greet": ["howdy"]})
+    output = run([*mpirun(2), *case.command], tmp_path).succeeded().output
+    assert "DIETClassifier4 starts afresh: its data changed" in output
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.parametrize(
+    "moment", ["Starting to train component", "Finished training component 'DIET"]
+)
+def test_a_rank_killed_in_preparation_or_saving_leaves_no_model(tmp_path, rank, moment):
+    make_project(tmp_path, [diet(entity_recognition=False)], [ted()])
+    job = Started([*mpirun(2), "rasa", "train"], tmp_path, TMPDIR=tmp_path)
+    job.wait_until("2 ranks on")
+    victim = job.rank(rank)
+    job.wait_until(moment)
+    victim.kill()
+    done = job.finish(within=30)
+    assert done.status != 0 and len(re.findall(f"rank {rank} .* signal 9", done.output)) == 1
+    for archive in (tmp_path / "models").glob("*"):  # It may have been quicker than the signal.
+        assert len(weights_in(archive)) == 2
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can mount a small disk")
+@pytest.mark.parametrize(
+    "full", ["models", pytest.param(".rasa/snapshots", marks=pytest.mark.thorough)]
+)
+def test_a_full_disk_ends_the_job_and_leaves_no_part_of_a_file(tmp_path, full):
+    make_project(tmp_path, [diet(epochs=1, entity_recognition=False)])
+    (tmp_path / full).mkdir(parents=True)
+    script = 'mount -t tmpfs -o size=64k none "$0" && "$@"; echo "status $?, left:" $(ls -A "$0")'
+    command = ["unshare", "--mount", "sh", "-c", script, full, *mpirun(2), "rasa", "train", "nlu"]
+    output = run(command, tmp_path).output
+    assert output.count("cannot be written: No space left on device") == 1, output
+    assert re.search(r"status 1, left:( \S+\.lock)?\n", output) and "Traceback" not in output
+
+
+def test_a_gradient_that_is_not_finite_is_skipped_once_and_ends_the_job_if_it_stays(tmp_path):
+    options = {"entity_recognition": False, "batch_size": 8, "batch_strategy": "sequence"}
+    make_project(tmp_path, [diet(name="components.NanClassifier", **options)])
+    done = train(mpirun(2), tmp_path, "once", "nlu", NAN_STEPS=1, **SPLIT)
+    assert done.output.count("skipped an update on all ranks") == 1
+    assert updates_in(done.archive) == {"train_NanClassifier4": 11}
+    assert all(
+        np.isfinite(x).all() for x in weights_in(done.archive)["train_NanClassifier4"].values()
+    )
+
+    done = run(
+        [*mpirun(2), "rasa", "train", "nlu", "--out", "never"],
+        tmp_path,
+        NAN_STEPS=99,
+        RASA_MAX_CACHE_SIZE=0,
+        **SPLIT,
+    )
+    assert done.status != 0 and not list(tmp_path.glob("never/*"))
+    assert len(re.findall("5 updates in a row .* not finite on rank 1", done.output)) == 1
