@@ -1,7 +1,7 @@
 RASA := launch/with-env rasa
 ASR := launch/with-env asr
 SPEECH := --config-path ../config.yml.j2 --datadir . --dataset-type slice
-SUITES := suite-rasa suite-speech suite-keras-2 suite-keras-3
+SUITES := suite-rasa suite-speech suite-keras-3 suite-lingvo suite-keras-2 suite-clusters
 PYTEST = pytest -q --durations 5 -m "$(CHOICE)"
 export RASA_TELEMETRY_ENABLED := false
 export TF_CPP_MIN_LOG_LEVEL ?= 3
@@ -30,8 +30,14 @@ suite-rasa:
 suite-speech:
 	$(ASR) $(PYTEST) tests/speech_host
 
+suite-lingvo:
+	launch/with-env lingvo $(PYTEST) tests/lingvo_host
+
+suite-clusters:
+	$(RASA) $(PYTEST) tests/clusters
+
 suite-keras-2:
-	$(RASA) $(PYTEST) tests/core tests/keras_api
+	$(RASA) $(PYTEST) $(if $(CHOICE),-m "$(CHOICE) and not one_stack") tests/core tests/keras_api
 
 suite-keras-3:
 	$(ASR) $(PYTEST) tests/core tests/keras_api

@@ -7,7 +7,7 @@ from PIL import Image
 
 from tests.ranks import CHECKOUT, run, run_script
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.one_stack]
 RESNET = CHECKOUT / "examples/resnet/train.py"
 
 
@@ -33,7 +33,18 @@ def test_the_resnet_reads_a_folder_of_images(tmp_path):
     assert accuracy(run([sys.executable, RESNET, *options])) == 1
 
 
-@pytest.mark.thorough
 def test_the_fit_example_learns_digits_on_two_ranks(tmp_path):
     assert accuracy(run_script(2, CHECKOUT / "examples/keras_fit.py", cwd=tmp_path)) >= 0.9
     assert [path.name for path in tmp_path.iterdir()] == ["digits.weights.h5"]
+
+
+def test_lenet_learns_digits_on_two_stages():
+    assert accuracy(run_script(2, CHECKOUT / "examples/pipeline/lenet.py")) >= 0.95
+
+
+def test_the_language_model_learns_a_text_on_four_stages(tmp_path):
+    (tmp_path / "text é.txt").write_text("the cat sat on the mat. " * 100)
+    script = CHECKOUT / "examples/pipeline/language_model.py"
+    options = ["--epochs", 2, "--steps", 40, "--width", 32, "--blocks", 2]
+    output = run_script(4, script, tmp_path / "text é.txt", *options).succeeded().output
+    assert float(re.search(r"perplexity \S+ (\S+)\n[a-z. ]{216}\n", output)[1]) < 2.5

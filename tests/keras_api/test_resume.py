@@ -8,6 +8,7 @@ from tests import soak
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.one_stack
 def test_a_killed_fit_ends_with_the_same_weights(tmp_path):
     ((done, difference),) = soak.soak(soak.Keras(), tmp_path, 1)
     assert difference <= 1e-6

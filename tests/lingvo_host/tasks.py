@@ -77,6 +77,11 @@ def stock_restores():
 
 
 def second_step_is_stocks():
+    """With a dense gradient for the embedding, which stock would clip and penalise by its rows."""
+    gradients = tf.gradients
+    tf.gradients = lambda *given, **options: [
+        None if x is None else tf.convert_to_tensor(x) for x in gradients(*given, **options)
+    ]
     with tf.Graph().as_default():
         whole, saver, session = in_sequence("tasks.Exact", "exact")
         variables = whole.vars.Flatten()

@@ -41,6 +41,7 @@ def test_message_over_the_budget_is_refused_before_training(folder):
     assert "examples/s" not in done.output and "Traceback" not in done.output
 
 
+@pytest.mark.thorough
 def test_truncation_lets_it_train(folder):
     settings = {"HVD_RASA_MEMORY_BUDGET": "2M", "HVD_RASA_MAX_TOKENS": "20", "HVD_RASA": "1"}
     assert "epoch 1/1" in train([], folder, "cut", "nlu", **settings).output

@@ -27,6 +27,7 @@ def test_turned_on_in_one_process_for_core_with_its_flags(tmp_path):
     assert [path.name for path in (tmp_path / "out").iterdir()] == ["core.tar.gz"]
 
 
+@pytest.mark.thorough
 def test_cross_validation_spreads_its_folds(tmp_path):
     make_project(tmp_path, [diet(entity_recognition=False, epochs=15, learning_rate=0.01)])
     arguments = ["test", "nlu", "--cross-validation", "--folds", "2", "--no-plot"]

@@ -27,6 +27,7 @@ def first(folder):
     return on_three_ranks(folder, "first")
 
 
+@pytest.mark.thorough
 def test_same_seed_and_ranks_give_the_same_weights_on_either_transport(first, folder):
     again = on_three_ranks(folder, "again", HVD_RASA_TRANSPORT="horovod")
     np.testing.assert_equal(weights_in(again.archive), weights_in(first.archive))
@@ -45,6 +46,7 @@ def test_plain_rasa_is_stock_and_makes_as_many_updates_of_the_same_tensors(first
         }
 
 
+@pytest.mark.thorough
 def test_eight_ranks_on_batches_of_five(tmp_path):
     folder = make_project(tmp_path, [diet(epochs=1, batch_size=5, batch_strategy="sequence")])
     done = train(horovodrun(8), folder, "eight", "nlu", timeout=600)
@@ -55,6 +57,7 @@ def test_eight_ranks_on_batches_of_five(tmp_path):
     )
 
 
+@pytest.mark.thorough
 def test_per_rank_batches_with_the_lossy_settings(tmp_path):
     classifier = diet(epochs=20, batch_size=6, batch_strategy="sequence", learning_rate=0.005)
     settings = {"HVD_RASA_COMPRESSION": "bfloat16", "HVD_RASA_PRECISION": "bfloat16"}

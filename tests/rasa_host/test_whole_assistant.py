@@ -37,7 +37,10 @@ WATCHED = {
 def folder(tmp_path_factory):
     quick = {"learning_rate": 0.01}
     components = [diet(epochs=25, **quick), selector(epochs=15, **quick)]
-    policies = [{"name": "RulePolicy"}, ted(epochs=6, **quick)]
+    policies = [
+        {"name": "RulePolicy", "enable_fallback_prediction": False},
+        ted(epochs=20, learning_rate=0.003),
+    ]
     return make_project(tmp_path_factory.mktemp("an assistant é"), components, policies)
 
 
@@ -115,6 +118,7 @@ def test_second_run_is_a_cache_hit_with_or_without_the_plugin(first, folder):
     assert "No training" in plain and "hvd-rasa: " not in plain
 
 
+@pytest.mark.thorough
 def test_setting_that_changes_the_model_misses_the_cache(first, folder):
     done = rasa(mpirun(2), folder, "train", "--dry-run", HVD_RASA_MAX_TOKENS=3)
     assert done.status == 1

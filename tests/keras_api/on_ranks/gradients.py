@@ -221,3 +221,15 @@ def test_a_dataset_of_unknown_length_trains_like_arrays():
     reference.compile("sgd", "mse")
     reference.fit(X, Y, batch_size=BATCH, epochs=EPOCHS, shuffle=False, verbose=0)
     assert_same_weights(model, reference)
+
+
+def test_a_gradient_that_is_not_finite_on_one_rank_is_skipped_on_all():
+    weight = tf.Variable(1.0)
+    optimizer = hvd_rasa.DistributedOptimizer(keras.optimizers.SGD(0.5))
+    broken = tf.constant(np.nan if RANK == RANKS - 1 else 1.0)
+    step = tf.function(lambda gradient: optimizer.apply_gradients([(gradient, weight)]))
+    for gradient in (broken, tf.constant(1.0), broken, broken, broken, broken):
+        step(gradient)
+    assert (float(weight), int(optimizer.iterations)) == (0.5, 1)
+    with pytest.raises(hvd_rasa.HvdRasaError, match=f"5 updates in a row.* on rank {RANKS - 1}"):
+        optimizer.apply_gradients([(broken, weight)])

@@ -107,7 +107,8 @@ class NanOnRankOne(DIET):
         steps = itertools.count(-2)
 
         def factor():
-            is_bad = 0 <= next(steps) < int(os.environ["NAN_STEPS"])
+            step = next(steps)
+            is_bad = 0 <= step < int(os.environ["NAN_STEPS"])
             return np.float32("nan" if is_bad and os.environ["OMPI_COMM_WORLD_RANK"] == "1" else 1)
 
         return super().batch_loss(batch_in) * tf.reshape(
