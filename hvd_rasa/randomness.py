@@ -45,13 +45,14 @@ class Draws:
         return installed(seams)
 
     def _seed(self) -> tf.Tensor:
-        return tf.identity(self._key.assign_add([0, 1]))
+        return tf.cast(self._key.assign_add([0, 1]), tf.int32)  # XLA takes no other seed.
 
     def _real(self, name: str, stock: Any, shape: Any, dtype: Any, *_: Any, **__: Any) -> Any:
         return _STATELESS[name](shape=shape, seed=self._seed(), dtype=dtype)
 
     def _whole(self, stock: Any, shape: Any, minval: Any, maxval: Any, *_: Any, **__: Any) -> Any:
-        limits = {"minval": minval, "maxval": maxval}
+        # A short clip may leave SpecAugment no room for a mask.
+        limits = {"minval": minval, "maxval": tf.maximum(maxval, minval + 1)}
         return tf.raw_ops.StatelessRandomUniformInt(shape=shape, seed=self._seed(), **limits)
 
 

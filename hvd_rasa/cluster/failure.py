@@ -54,9 +54,9 @@ class FailureWatch:
             time.sleep(_PATIENCE_SECONDS)  # Rank 0 answers long before this, unless it is stuck.
         self._exit(message, status)
 
-    def fail_alone(self, message: str) -> NoReturn:
+    def fail_alone(self, message: str, delay: float) -> NoReturn:
         """For when other ranks may not answer. The launcher ends those that are not reached."""
-        self._exit(message, 1)
+        self._exit(message, 1, delay)
 
     def stop(self) -> None:
         """Call before MPI is finalised."""
@@ -69,13 +69,14 @@ class FailureWatch:
             if notice := self._comm.improbe():
                 self._exit(*notice.recv())
 
-    def _exit(self, message: str | None, status: int) -> NoReturn:
+    def _exit(self, message: str | None, status: int, delay: float = 0) -> NoReturn:
         self._exiting.acquire()  # Never released: a second failure waits here for the end.
         if message:
             say(f"error: {message}")
         for step in (sys.stdout.flush, *self.before_exit):
             with contextlib.suppress(Exception):
                 step()
+        time.sleep(delay)
         if self._comm and self._comm.rank == 0:
             for rank in range(1, self._comm.size):
                 self._notices.append(self._comm.isend((None, status), dest=rank))

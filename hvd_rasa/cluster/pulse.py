@@ -14,7 +14,9 @@ from hvd_rasa.cluster.failure import FailureWatch
 from hvd_rasa.kernels.library import native
 
 _LONGEST_INTERVAL = 5
-_HEAD_START = 10  # For rank 1, so that only one rank speaks of a silent rank 0.
+# mpirun notices a lost host only while the job runs. Once it is ending the job, it waits for ever.
+_WAIT_FOR_LAUNCHER = 18
+_HEAD_START = 25  # For rank 1, so that only one rank speaks of a silent rank 0.
 
 
 class Pulse:
@@ -65,7 +67,10 @@ class Pulse:
                     silence[peer] = 0
             if silent := [peer for peer in self._peers if silence[peer] > limit]:
                 names = ", ".join(f"rank {peer} on {self._hosts[peer]}" for peer in silent)
+                here = self._hosts[self._comm.rank]
+                may_be_lost = self._comm.rank < 2 and any(self._hosts[x] != here for x in silent)
                 self._failures.fail_alone(
                     f"{names} gave no sign of life for {self._timeout:g} s: it is frozen, or cut "
-                    "off from the network. HVD_RASA_TIMEOUT sets that time."
+                    "off from the network. HVD_RASA_TIMEOUT sets that time.",
+                    _WAIT_FOR_LAUNCHER * may_be_lost,
                 )

@@ -94,6 +94,8 @@ class Stage:
         pairs = [(outputs.loss, tf.ones([])), (outputs.side_loss, tf.cast(side, tf.float32))]
         pairs += [pair for pair in zip(outputs.tensors, upstream) if pair[1] is not None]
         sources = [x for x in inputs if _is_real(x)]
+        if not sources and not self.variables:
+            return [None] * len(inputs), []
         results, seeds = map(list, zip(*pairs))
         by_source, by_variable = tape.gradient(results, (sources, self.variables), seeds)
         dense = (None if x is None else tf.convert_to_tensor(x) for x in by_source)

@@ -17,6 +17,7 @@ from hvd_rasa.hosts.asr.fit.noise import GradientNoise, WeightNoise
 from hvd_rasa.hosts.asr.project import SEED, Project, blaming
 from hvd_rasa.hosts.asr.step.program import Program
 from hvd_rasa.optimizers.synchroniser import synchronisers_of
+from hvd_rasa.randomness import key_of
 from hvd_rasa.replicas import batch_norm
 from hvd_rasa.replicas.weighting import pass_weight
 from hvd_rasa.report import stopwatch
@@ -66,7 +67,7 @@ class Trainer:
     def rehearse(self, batch: Batch) -> None:
         """Traces or compiles for this shape, and changes nothing."""
         statistics = self._read_statistics()
-        self._program.train(batch, np.zeros(2, np.int32))
+        self._program.train(batch, key_of(0))
         self._write_statistics(statistics)
 
     def update(self, step: Step, position: Sequence[int]) -> Loss:
@@ -144,5 +145,4 @@ class Trainer:
 
 
 def _key(*position: int) -> np.ndarray:
-    words = np.random.SeedSequence([SEED, world().rank, *position]).generate_state(2)
-    return (words >> 2).astype(np.int32)  # Leaves room for the counters that are added to it.
+    return key_of(SEED, world().rank, *position)

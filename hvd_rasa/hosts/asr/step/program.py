@@ -8,15 +8,16 @@ import re
 from typing import Any, NamedTuple
 
 import tensorflow as tf
+from tensorflow_asr.augmentations.augmentation import Augmentation
 from tensorflow_asr.schemas import TrainInput, TrainLabel
 
 from hvd_rasa.cluster.job import current_job
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.hosts.asr.data.corpus import Batch
 from hvd_rasa.hosts.asr.step.losses import ClipLosses, clip_losses
-from hvd_rasa.hosts.asr.step.randomness import Randomness
 from hvd_rasa.keras_compat import overriding
-from hvd_rasa.patching import installed
+from hvd_rasa.patching import Seam, installed
+from hvd_rasa.randomness import Draws
 from hvd_rasa.replicas.batch_norm import normalising_locally
 from hvd_rasa.replicas.weighting import pass_weight
 
@@ -27,7 +28,7 @@ _ANY_BATCH = Batch(
     label_lengths=tf.TensorSpec([None], tf.int32),
     present=tf.TensorSpec([None], tf.bool),
 )
-_KEY = tf.TensorSpec([2], tf.int32)
+_KEY = tf.TensorSpec([2], tf.int64)
 
 
 class Outcome(NamedTuple):
@@ -39,7 +40,7 @@ class Outcome(NamedTuple):
 
 class Program:
     def __init__(self, model: Any, xla: bool, blank_labels: bool) -> None:
-        self._model, self._xla = model, xla
+        self._model, self._xla, self._draws = model, xla, Draws()
         on_cpu = current_job().device.gpu is None
         losses = functools.partial(clip_losses, model.tfasr_loss, blank_labels=blank_labels)
         self._training_losses = losses(on_cpu and not xla)
@@ -69,7 +70,8 @@ class Program:
     def _forward_and_backward(self, batch: Batch, key: tf.Tensor) -> Outcome:
         model = self._model
         with contextlib.ExitStack() as stack:
-            stack.enter_context(installed(Randomness(key).seams()))
+            stack.enter_context(self._draws.keyed(key))
+            stack.enter_context(installed(map(_only_if_set, ("signal", "feature"))))
             if self._xla:
                 stack.enter_context(normalising_locally(model, batch.present))
             else:
@@ -98,6 +100,15 @@ class Program:
         with overriding(self._model, "tfasr_loss", mean_loss):
             loss = self._model.tfasr_compute_loss(inputs, targets, outputs, training=training)
         return Outcome(loss, by_clip[0] if by_clip else tf.where(batch.present, loss, 0.0))
+
+
+def _only_if_set(kind: str) -> Seam:
+    """With no augmentation, stock would still copy every row in a loop."""
+
+    def augment(stock: Any, owner: Any, *inputs: tf.Tensor) -> Any:
+        return stock(owner, *inputs) if getattr(owner, f"{kind}_augmentations") else inputs
+
+    return Seam(Augmentation, f"{kind}_augment", augment)
 
 
 def _culprit(message: str) -> str:

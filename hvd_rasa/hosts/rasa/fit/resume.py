@@ -74,13 +74,13 @@ def _checkpoints(callbacks: Sequence[Any]) -> list[Any]:
 def _identity(fit: Fit) -> dict[str, str]:
     task, model, job = fit.task, fit.model, current_job()
     examples = [data.examples for data in (task.training, task.validation) if data]
+    # Only fine-tuning changes these, whereas matrices may start from other random values.
+    vectors = [x.numpy() for x in model.trainable_variables if x.shape.rank == 1]
     return {
         "config": digest([type(model).__name__, model.config, task.epochs]),
         "settings": digest([job.settings.changing_the_model(), task.rate_scale]),
         "data": digest(list(_checksums([*examples, task.labels]))),
-        "starting weights": digest(
-            list(_checksums([x.numpy() for x in model.trainable_variables]))
-        ),
+        "starting weights": digest(list(_checksums(vectors))),
     }
 
 
