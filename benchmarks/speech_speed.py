@@ -36,15 +36,20 @@ def flags(head: str) -> list[str]:
     return f"--config-path {head}.yml.j2 --repodir . --datadir . --dataset-type slice".split()
 
 
-def train(data: Path, folder: Path, head: str, ranks: int, epochs: int) -> float:
-    """Returns the seconds of a steady epoch. No `ranks` means stock."""
+def train(
+    data: Path, folder: Path, head: str, ranks: int, epochs: int, every: int = 1, **settings: str
+) -> float:
+    """Returns the seconds of a steady epoch, on one clip in `every`. No `ranks` means stock."""
     copy_project(data, folder, [])
+    header, *lines = (folder / "train.tsv").read_text().splitlines(keepends=True)
+    (folder / "train.tsv").write_text("".join([header, *lines[::every]]))
     ours = ["horovodrun", "-np", str(ranks), "tensorflow_asr"]
     program = ours if ranks else [sys.executable, "-c", _TIMED_STOCK]
     cores = ",".join(map(str, sorted(os.sched_getaffinity(0))[:2]))
     options = f"--modeldir model --device-type cpu --bs {_GLOBAL_BATCH // max(ranks, 1)}".split()
     command = ["taskset", "-c", cores, *program, "train", *flags(head), *options]
-    measured = watch([*command, "--epochs", str(epochs)], folder, HVD_RASA_REPORT="report.json")
+    settings["HVD_RASA_REPORT"] = "report.json"
+    measured = watch([*command, "--epochs", str(epochs)], folder, **settings)
     if ranks:
         report = json.loads((folder / "report.json").read_text())
         times = report["ranks"][0]["components"]["conformer"]["epoch_seconds"]
@@ -74,6 +79,7 @@ def main() -> None:
     parser.add_argument("out", type=Path, help="where the data is copied")
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of: {', '.join(_CASES)}")
     parser.add_argument("--epochs", type=int, default=3, help="of which the first is not counted")
+    parser.add_argument("--every", type=int, default=1, help="times only one clip in so many")
     arguments = parser.parse_args()
     if unknown := set(arguments.cases) - set(_CASES):
         parser.error(f"no such case: {', '.join(unknown)}")
@@ -82,9 +88,12 @@ def main() -> None:
         if case == "accuracy":
             accuracy(data, out / case)
             continue
-        ours = train(data, out / case, case, 2, arguments.epochs)
-        stock = train(data, out / f"{case}-stock", case, 0, arguments.epochs)
-        print(f"{case}, steady epoch: {stock / ours:.2f} (target: 3)", flush=True)
+        length = arguments.epochs, arguments.every
+        ours = train(data, out / case, case, 2, *length)
+        stock = train(data, out / f"{case}-stock", case, 0, *length)
+        bucketed = train(data, out / f"{case}-buckets", case, 2, *length, HVD_RASA_BUCKETS="64")
+        ratios = f"{stock / ours:.2f}, and {stock / bucketed:.2f} with buckets"
+        print(f"{case}, steady epoch: {ratios} (target: 3)", flush=True)
 
 
 if __name__ == "__main__":

@@ -66,7 +66,7 @@ def main() -> None:
         validation_data=[batch for batch, _ in zip(batches(held_out, 1), range(8))],
     )
     if model := pipeline.gather():
-        print("perplexity", *(f"{math.exp(x):.2f}" for x in history.history["val_loss"]))
+        print("perplexity " + " ".join(f"{math.exp(x):.2f}" for x in history.history["val_loss"]))
         print("".join(alphabet[np.array(sample(model, held_out[:16], 200)) - 1]))
 
 
