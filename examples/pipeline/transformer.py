@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-keras = tf.keras
+keras: Any = tf.keras
 
 
 class Embed(keras.layers.Layer):

@@ -32,7 +32,7 @@ class Checkpoints:
         leads = self._everyone.rank == 0
         path = self._everyone.broadcast(leads and tf.train.latest_checkpoint(str(self._folder)))
         if path:
-            file = leads and tf.train.load_checkpoint(path)
+            file: Any = leads and tf.train.load_checkpoint(path)
             read = file and transfer.reader(path, file.get_variable_to_shape_map(), file.get_tensor)
             transfer.distribute(self._everyone, self._variables, read)
         return path
@@ -44,7 +44,7 @@ class Checkpoints:
             return
         name = f"ckpt-{step:08d}"
         with tempfile.TemporaryDirectory(prefix=".saving-", dir=self._folder) as staging:
-            parts = []
+            parts: list[str] = []
             for key, array in arrays:  # A file for each, so that only one is in memory.
                 parts.append(os.path.join(staging, "parts", str(len(parts))))
                 options = {"tensor_names": [key], "shape_and_slices": [""], "tensors": [array]}

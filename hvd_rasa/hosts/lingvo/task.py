@@ -23,7 +23,7 @@ def load_params(name: str) -> Any:
             params = model_registry.GetParams(name, "Train")
     except (LookupError, ValueError) as error:
         raise HvdRasaError(f"{name} is not a registered Lingvo model: {error}") from None
-    task = params.task if "task" in params else None
+    task: Any = params.task if "task" in params else None
     kind = task.lm.cls if task and "lm" in task else task.cls if task else params.cls
     if not issubclass(kind, GPipeTransformerLm):
         raise HvdRasaError(f"{name} has a {kind.__name__}, and only a GPipeTransformerLm can run.")
