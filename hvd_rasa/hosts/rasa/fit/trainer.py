@@ -53,7 +53,7 @@ class Trainer:
         self._skips, self._skipped = Skips(group.rank == root), 0
 
     def train(
-        self, batches: list[np.ndarray], rate_scales: np.ndarray, first: int
+        self, batches: list[np.ndarray], rate_scales: np.ndarray, first: int = 0
     ) -> Iterator[tuple[int, int]]:
         """Makes an update for each of `batches[first:]`. Yields its index and the pace's wish."""
         for index in range(first, len(batches)):
