@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
-import functools
 import gc
 import os
-import shutil
 import sys
-import tempfile
 from typing import Any, Callable
 
 from hvd_rasa.cluster.devices import summarise
@@ -17,6 +13,7 @@ from hvd_rasa.cluster.failure import describe, ending_job_on_failure
 from hvd_rasa.cluster.installation import host_fault
 from hvd_rasa.cluster.job import Job, current_job
 from hvd_rasa.cluster.orders import follow_orders, order, run_everywhere
+from hvd_rasa.cluster.scratch import use_scratch_folder
 from hvd_rasa.console import say
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.hosts.rasa import keeper, logs
@@ -82,11 +79,7 @@ def _check_project(job: Job) -> None:
 
 
 def _prepare_process(job: Job) -> None:
-    # A failure elsewhere ends this rank at once, so its temporary files are kept in one place.
-    tempfile.tempdir = scratch = tempfile.mkdtemp(prefix="hvd-rasa-")
-    tidy = functools.partial(shutil.rmtree, scratch, ignore_errors=True)
-    atexit.register(tidy)
-    job.failures.before_exit.append(tidy)
+    use_scratch_folder(job.failures)
     # Rasa sets these before TensorFlow starts, and would undo this rank's share of the host.
     for name in ("TF_GPU_MEMORY_ALLOC", "TF_INTRA_OP_PARALLELISM_THREADS"):
         if os.environ.pop(name, None) and job.world.rank == 0:

@@ -1,0 +1,29 @@
+"""A failure elsewhere ends a rank at once, so its temporary files are kept in one place."""
+
+from __future__ import annotations
+
+import atexit
+import shutil
+import signal
+import tempfile
+import threading
+import time
+
+from hvd_rasa.cluster.failure import FailureWatch
+
+
+def use_scratch_folder(failures: FailureWatch) -> None:
+    """Points `tempfile` at a folder that is removed at any exit. Call it on the main thread."""
+    tempfile.tempdir = scratch = tempfile.mkdtemp(prefix="hvd-rasa-")
+    main_thread = threading.get_ident()
+    signal.signal(signal.SIGRTMAX, lambda *_: threading.Event().wait())
+
+    def halt_and_remove() -> None:
+        if threading.get_ident() != main_thread:
+            # Left running, it would make the folder again with its next file.
+            signal.pthread_kill(main_thread, signal.SIGRTMAX)
+            time.sleep(0.05)
+        shutil.rmtree(scratch, ignore_errors=True)
+
+    atexit.register(shutil.rmtree, scratch, ignore_errors=True)
+    failures.before_exit.append(halt_and_remove)
