@@ -29,8 +29,10 @@ layers = [
 ]
 pipeline = hvd_rasa.Pipeline(layers, micro_batches=4)
 loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-pipeline.compile(keras.optimizers.Adam(5e-3), loss, metrics=["accuracy"])
-pipeline.fit(x, y, batch_size=64, epochs=8)
+epochs, batch_size = 20, 64
+rate = keras.optimizers.schedules.CosineDecay(5e-3, epochs * len(x) // batch_size)
+pipeline.compile(keras.optimizers.Adam(rate), loss, metrics=["accuracy"])
+pipeline.fit(x, y, batch_size, epochs)
 scores = pipeline.evaluate(test_x, test_y, batch_size=256)
 if hvd_rasa.rank() == 0:
     print(f"test accuracy {scores['accuracy']:.4f}")

@@ -41,7 +41,8 @@ class Objective:
             )
         counted = tf.ones_like(values)
         for masked in (predictions, values):
-            if (mask := getattr(masked, "_keras_mask", None)) is not None:
+            mask = getattr(masked, "_keras_mask", None)  # AutoGraph cannot convert `:=`.
+            if mask is not None:
                 counted *= _like(values, mask)
         scale = counted if weights is None else counted * _like(values, weights)
         return tf.reduce_sum(values * scale), tf.reduce_sum(counted)

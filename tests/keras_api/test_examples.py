@@ -39,7 +39,9 @@ def test_the_fit_example_learns_digits_on_two_ranks(tmp_path):
 
 
 def test_lenet_learns_digits_on_two_stages():
-    assert accuracy(run_script(2, CHECKOUT / "examples/pipeline/lenet.py")) >= 0.95
+    done = run_script(2, CHECKOUT / "examples/pipeline/lenet.py")
+    assert accuracy(done) >= 0.95
+    assert "AutoGraph" not in done.output
 
 
 def test_the_language_model_learns_a_text_on_four_stages(tmp_path):
