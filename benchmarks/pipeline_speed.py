@@ -17,8 +17,7 @@ from matplotlib.figure import Figure
 
 from benchmarks.runs import watch
 
-_SPEED = ["384", "4", "64", "4"]  # Width, blocks, rows and steps.
-_MEMORY = ["1024", "8", "16", "2"]
+_MEMORY = ["1024", "8", "16", "2"]  # Width, blocks, rows and steps.
 _ROUNDS = 2
 
 
@@ -31,7 +30,7 @@ def measure(out: Path, ranks: int, cores: int, *arguments: str) -> list[dict[str
     return json.loads((out / "result.json").read_text())
 
 
-def speed(out: Path) -> None:
+def speed(out: Path, rows: int) -> None:
     contenders = {
         "plain Keras": (1, "keras"),
         "two stages, 1f1b": (2, "1f1b"),
@@ -42,7 +41,7 @@ def speed(out: Path) -> None:
     timelines = {}
     for _ in range(_ROUNDS):
         for name, (ranks, schedule) in contenders.items():
-            results = measure(out, ranks, ranks, *_SPEED, schedule)
+            results = measure(out, ranks, ranks, "384", "4", str(rows), "4", schedule)
             steps[name] += results[0]["seconds"][1:]
             if ranks > 1:
                 timelines[schedule] = [result["timeline"] for result in results]
@@ -80,16 +79,19 @@ def draw(timelines: dict[str, Any], path: Path) -> None:
 
 
 def main() -> None:
-    cases = {"speed": speed, "memory": memory}
+    cases = ("speed", "memory")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of: {', '.join(cases)}")
+    parser.add_argument("--rows", type=int, default=256, help="in a batch of the speed case")
     arguments = parser.parse_args()
     if unknown := set(arguments.cases) - set(cases):
         parser.error(f"no such case: {', '.join(unknown)}")
     arguments.out.mkdir(parents=True, exist_ok=True)
-    for case in arguments.cases or cases:
-        cases[case](arguments.out.absolute())
+    if "speed" in (arguments.cases or cases):
+        speed(arguments.out.absolute(), arguments.rows)
+    if "memory" in (arguments.cases or cases):
+        memory(arguments.out.absolute())
 
 
 if __name__ == "__main__":
