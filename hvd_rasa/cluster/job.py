@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import atexit
-import ctypes
 import functools
 from dataclasses import dataclass
 from typing import Any
 
 from hvd_rasa.cluster import installation, launcher
+from hvd_rasa.cluster.allocator import keep_freed_memory
 from hvd_rasa.cluster.comparison import require_alike
 from hvd_rasa.cluster.devices import Device, claim_device
 from hvd_rasa.cluster.failure import FailureWatch
@@ -69,7 +69,7 @@ def current_job() -> Job:
             atexit.register(world.barrier)
     except HvdRasaError as error:
         failures.fail(str(error))
-    _keep_freed_memory()
+    keep_freed_memory()
     return job
 
 
@@ -103,13 +103,3 @@ def _join() -> tuple[Group, FailureWatch]:
     world = Group(everyone.Dup())
     atexit.register(failures.stop)
     return world, failures
-
-
-def _keep_freed_memory() -> None:
-    """glibc returns large blocks to the kernel, so that every step would fault them in again."""
-    trim_threshold, mmap_threshold, arena_max = -1, -3, -8
-    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
-    if mallopt:
-        mallopt(mmap_threshold, 32 << 20)
-        mallopt(trim_threshold, 256 << 20)
-        mallopt(arena_max, 2)

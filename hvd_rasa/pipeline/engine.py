@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from hvd_rasa.batching.stages import Schedule, Turn, micro_batches
+from hvd_rasa.cluster.allocator import return_freed_memory
 from hvd_rasa.cluster.ranks import world
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.pipeline.grid import Grid
@@ -67,7 +68,13 @@ class Engine:
     ) -> Totals:
         """Adds the gradient of `loss + side_weight * side_loss` to the stage's sums."""
         turns = schedule(self._grid.stage, self._grid.stages, len(share.parts))
-        return self._run(share, step, turns, recompute, **options)
+        if not recompute:
+            return self._run(share, step, turns, **options)
+        # Whoever recomputes is short of memory, and the update's blocks fit the passes' gaps badly.
+        return_freed_memory()
+        totals = self._run(share, step, turns, recompute, **options)
+        return_freed_memory()
+        return totals
 
     def infer(self, share: Share, observe: Observer | None = None) -> Totals:
         turns = [Turn(True, part) for part in range(len(share.parts))]

@@ -64,9 +64,22 @@ class Stage:
         return outputs, backward
 
     @tf.function(autograph=False)
+    def scale(self, factor: tf.Tensor) -> None:
+        self._rewrite_sums(lambda total: total * tf.cast(factor, total.dtype))
+
     def clear(self) -> None:
+        self._fill(tf.zeros([]))  # Zeros in the graph would be a second copy, held for ever.
+
+    @tf.function(autograph=False)
+    def _fill(self, value: tf.Tensor) -> None:
+        self._rewrite_sums(lambda total: tf.fill(total.shape, tf.cast(value, total.dtype)))
+
+    def _rewrite_sums(self, change: Callable[[tf.Variable], tf.Tensor]) -> None:
+        """One after the other, since all at once would hold a second copy of them."""
+        before: list[tf.Operation] = []
         for total in self.sums:
-            total.assign(tf.zeros(total.shape, total.dtype), read_value=False)
+            with tf.control_dependencies(before):
+                before = [total.assign(change(total), read_value=False)]
 
     def _call(self, inputs: Any, targets: Any, key: Any, training: bool) -> Outputs:
         with self._draws.keyed(key):

@@ -44,7 +44,8 @@ class Updater:
             limit = self.optimizer.global_clipnorm or math.inf
             # After this, the optimizer finds nothing to clip within its own stage.
             scale = (limit / norm if norm > limit else 1) / weight
-            self._apply(tf.constant(scale, tf.float64), tuple(self._stage.used))
+            self._stage.scale(tf.constant(scale, tf.float64))
+            self._apply(tuple(self._stage.used))
         self._stage.clear()
 
     def add_penalty(self, weight: float) -> float:
@@ -68,10 +69,10 @@ class Updater:
         return tf.convert_to_tensor(squares, tf.float64)
 
     @tf.function(autograph=False)
-    def _apply(self, scale: tf.Tensor, used: Sequence[bool]) -> None:
+    def _apply(self, used: Sequence[bool]) -> None:
         self.ramp.set_rate(self.optimizer)
         pairs = [
-            (total * tf.cast(scale, total.dtype), variable)
+            (total.value(), variable)
             for total, variable, has_gradient in zip(self._stage.sums, self._variables, used)
             if has_gradient
         ]

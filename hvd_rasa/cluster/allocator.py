@@ -1,0 +1,22 @@
+"""What glibc's allocator does with freed memory. Other C libraries are left as they are."""
+
+from __future__ import annotations
+
+import ctypes
+
+_LIBC = ctypes.CDLL(None)
+
+
+def keep_freed_memory() -> None:
+    """glibc returns large blocks to the kernel, so that every step would fault them in again."""
+    trim_threshold, mmap_threshold, arena_max = -1, -3, -8
+    if hasattr(_LIBC, "mallopt"):
+        _LIBC.mallopt(mmap_threshold, 32 << 20)
+        _LIBC.mallopt(trim_threshold, 256 << 20)
+        _LIBC.mallopt(arena_max, 2)
+
+
+def return_freed_memory() -> None:
+    """Otherwise the gaps between live blocks stay resident, and add up over steps."""
+    if hasattr(_LIBC, "malloc_trim"):
+        _LIBC.malloc_trim(0)
