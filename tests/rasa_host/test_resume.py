@@ -29,6 +29,18 @@ def test_a_killed_run_ends_with_the_same_weights(tmp_path):
     assert re.search(r"Resuming from epoch \d, step \d+ of", done.output), done.output
 
 
+def test_a_resumed_epoch_keeps_the_metrics_of_its_earlier_steps(tmp_path):
+    case, whole, stopped = soak.Rasa(), tmp_path / "whole", tmp_path / "stopped"
+    for folder in (whole, stopped):
+        make_project(folder, [diet(epochs=1, batch_size=1, batch_strategy="sequence")])
+    soak.interrupt(case, stopped, 3, rank=1)
+    outputs = [soak.finish(case, folder).output for folder in (whole, stopped)]
+    assert "Resuming from epoch 1, step" in outputs[1]
+    expected, found = (re.search(r"epoch 1/1, \S+ examples/s, (.+)", x)[1] for x in outputs)
+    assert found == expected and "e_f1" in found
+    assert soak.largest_difference(case.weights(whole), case.weights(stopped)) <= 1e-6
+
+
 @pytest.mark.thorough
 def test_after_sigterm_an_unseeded_run_goes_on_with_three_ranks(tmp_path):
     watched = {"evaluate_on_number_of_examples": 8, "evaluate_every_number_of_epochs": 5}

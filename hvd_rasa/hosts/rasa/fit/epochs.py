@@ -84,14 +84,18 @@ class _Epochs:
                 self._save(task.epochs, 0)
 
     def _save(self, epoch: int, step: int) -> None:
+        sums = self._metrics.sums()
         if self._group.rank == self._root:
             counters = self._validations, self._trainer.steps, self._trainer.validations
-            facts = {"counters": counters, "updates": int(self._model.optimizer.iterations)}
+            updates = int(self._model.optimizer.iterations)
+            facts = {"counters": counters, "updates": updates, "metrics": sums}
             resume.save(self._task, self._model, self._callbacks, epoch, step, **facts)
 
     def _train_epoch(self, epoch: int, done: int) -> dict[str, float]:
         task, start = self._task, time.perf_counter()
         self._metrics.reset()
+        if done and task.resume:
+            self._metrics.resume(task.resume.facts["metrics"], done)
         with stopwatch.phase("input"):
             batches = task.training.schedule.batches(epoch)
         warmup = current_job().settings.warmup_epochs

@@ -46,20 +46,37 @@ class Metrics:
         self.entities.clear()
         self.loss, self.steps = 0.0, 0
 
+    def sums(self) -> list[Any]:
+        """A collective. Each rank's, as JSON can hold them. Every Keras metric's state is a sum."""
+        states = [variable.numpy().tolist() for variable in self._variables()]
+        counts = {name: each.counts.tolist() for name, each in self.entities.items()}
+        return self._group.allgather((states, counts, float(self.loss)))
+
+    def resume(self, sums: list[Any], steps: int) -> None:
+        """After a reset, takes up an epoch that any number of ranks began."""
+        self.steps = steps
+        for states, counts, loss in sums[self._group.rank :: self._group.size]:
+            for variable, state in zip(self._variables(), states):
+                variable.assign_add(state)
+            for name, each in counts.items():
+                self.entities[name].counts += each
+            self.loss += loss
+
     def logs(self) -> dict[str, float]:
-        """A collective. The state of every Keras metric is a sum."""
-        variables = [variable for metric in self._model.metrics for variable in metric.variables]
-        mine = [variable.numpy() for variable in variables]
-        counts = {name: each.counts for name, each in self.entities.items()}
-        states, entities, losses = zip(*self._group.allgather((mine, counts, self.loss)))
+        """A collective."""
+        variables = self._variables()
+        states, entities, losses = zip(*self.sums())
         for variable, parts in zip(variables, zip(*states)):
-            variable.assign(sum(parts))
+            variable.assign(np.sum(parts, axis=0))
         logs = {name: float(value) for name, value in self._model._get_metric_results().items()}
-        for variable, value in zip(variables, mine):
+        for variable, value in zip(variables, states[self._group.rank]):
             variable.assign(value)
 
         logs["t_loss"] = sum(losses) / max(self.steps, 1)
         for name in {name for rank in entities for name in rank if f"{name[0]}_f1" in logs}:
-            total = sum(rank[name] for rank in entities if name in rank)
+            total = np.sum([rank[name] for rank in entities if name in rank], axis=0)
             logs[f"{name[0]}_f1"] = float(EntityCounts(total).f1())
         return logs
+
+    def _variables(self) -> list[Any]:
+        return [variable for metric in self._model.metrics for variable in metric.variables]
