@@ -8,7 +8,7 @@ from __future__ import annotations
 from typing import Any
 
 from lingvo import model_registry
-from lingvo.core import base_model_params, optimizer, schedule
+from lingvo.core import base_model_params, optimizer, schedule, tokenizers
 from lingvo.tasks.lm import input_generator, layers, model
 
 
@@ -27,6 +27,8 @@ class SmallGPipeLm(base_model_params.SingleTaskModelParams):
             bucket_batch_limit=[8],
             target_max_length=101,
             fixed_input_shape=True,
+            # Its default size, 64, leaves out the ids of brackets and a few other signs.
+            tokenizer=tokenizers.AsciiTokenizer.Params().Set(vocab_size=76),
         )
 
     def Task(self) -> Any:

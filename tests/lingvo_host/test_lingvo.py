@@ -17,7 +17,7 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("lingvo é")
     shutil.copy(CHECKOUT / "examples/pipeline/lingvo_task.py", folder)
     shutil.copy(Path(__file__).with_name("tasks.py"), folder)
-    lines = ("the cat sat " + "on the mat " * (number % 7) for number in range(200))
+    lines = ("the {cat} sat " + "on the mat " * (number % 7) for number in range(200))
     (folder / "lines.txt").write_text("\n".join(lines))
     return folder
 
