@@ -34,6 +34,8 @@ FINAL_LOGS = "_get_metrics_result_or_logs" if KERAS_3 else "_validate_and_get_me
 VALIDATING = "_use_cached_eval_dataset"
 # The method by which Keras 3 decides what `jit_compile="auto"` means.
 AUTO_JIT = "_resolve_auto_jit_compile"
+# The methods by which Keras 3 lists a model's regularisers, and updates all of its variables.
+WEIGHT_PENALTIES, UPDATE_ALL = "_get_regularization_losses", "_backend_update_step"
 # Where Keras keeps a part of what a loss, a layer or an optimizer was given.
 PRIVATE_SETTINGS = ("_arguments", "_fn_kwargs", "_function", "_hyper", "_learning_rate")
 # Whether an update that loss scaling skips advances the optimizer's `iterations`.

@@ -14,6 +14,8 @@ from hvd_rasa.batching.epochs import EpochPlan
 RowFootprint = Callable[[Any, Any], Any]
 # Each split leaves fewer ways to mix clips, so it must save this fraction of an epoch's work.
 _LEAST_GAIN = 0.003
+# Each static width takes time to compile, so it must be at most this fraction of the next.
+_NARROWER = 0.85
 
 
 class Shape(NamedTuple):
@@ -26,12 +28,14 @@ class MicroBatch(NamedTuple):
     clips: np.ndarray  # There may be none.
     shape: Shape
     filler: int  # The clip that pads the remaining rows, with zero weight.
+    width: int  # The samples that stock pads to. A static shape may have room for more.
 
 
 class Bucket(NamedTuple):
     clips: np.ndarray
     shape: Shape  # Of its largest micro-batch.
     micro_batches: int  # For a rank's share of one batch.
+    static_shapes: list[Shape]  # From the narrowest.
 
 
 class BucketPlan:
@@ -43,9 +47,9 @@ class BucketPlan:
         ranks: int,
         per_rank: int,
         most_buckets: int,
-        static: bool,
+        static: int,
     ) -> None:
-        """`sizes` has each clip's samples and labels. `static` pads a bucket to a single shape."""
+        """`sizes` has each clip's samples and labels. `static` is a bucket's most shapes, or 0."""
         self._sizes, self._footprint, self._budget = sizes, footprint, budget
         self._ranks, self._batch, self._static = ranks, ranks * per_rank, static
         self.buckets = []
@@ -53,7 +57,8 @@ class BucketPlan:
             longest = sizes[clips].max(axis=0).tolist()
             micro_batches = math.ceil(per_rank / max(1, budget // footprint(*longest)))
             shape = Shape(math.ceil(per_rank / micro_batches), *longest)
-            self.buckets.append(Bucket(clips, shape, micro_batches))
+            shapes = [shape._replace(samples=width) for width in self._widths(clips)]
+            self.buckets.append(Bucket(clips, shape, micro_batches, shapes))
         self.buckets.sort(key=lambda bucket: bucket.shape[1:])
 
     def steps(self, seed: Sequence[int], rank: int, ga_steps: int = 1) -> list[list[MicroBatch]]:
@@ -91,8 +96,20 @@ class BucketPlan:
             own_width, labels = self._sizes[rows].max(axis=0).tolist()
             fits = len(rows) * self._footprint(width, labels) <= self._budget
             shape = Shape(len(rows), width if fits else own_width, labels)
-            micro_batches.append(MicroBatch(clips, bucket.shape if self._static else shape, filler))
+            if self._static:
+                shape = next(x for x in bucket.static_shapes if x.samples >= width)
+            micro_batches.append(MicroBatch(clips, shape, filler, min(width, shape.samples)))
         return micro_batches
+
+    def _widths(self, clips: np.ndarray) -> list[int]:
+        """Static widths that are each the narrowest for about as many of a bucket's batches."""
+        widths: list[int] = []
+        for number in range(self._static, 0, -1):
+            share = (number / self._static) ** (1 / self._batch)
+            width = math.ceil(np.quantile(self._sizes[clips, 0], share))
+            if not widths or width <= _NARROWER * widths[0]:
+                widths.insert(0, width)
+        return widths
 
     def _divide(self, most: int) -> list[np.ndarray]:
         """Greedily makes the split that saves the most. Only one bucket has a short batch."""

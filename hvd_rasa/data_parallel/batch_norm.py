@@ -41,6 +41,14 @@ def synchronise_batch_norm(model: keras.Model) -> bool:
     return any(layer.trainable for layer in layers)
 
 
+def whole_batch_moments(
+    count: tf.Tensor, mean: tf.Tensor, spread: tf.Tensor
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """A collective. All ranks' mean and variance. `spread` is the sum of squares about `mean`."""
+    add_up = _sum if size() > 1 else tf.identity
+    return _combined(add_up, tf.fill(mean.shape, count), mean, spread)
+
+
 @contextlib.contextmanager
 def normalising_locally(model: keras.Model, present: tf.Tensor) -> Iterator[None]:
     """For a step that XLA compiles: no collective, and no statistics from rows not `present`."""
@@ -108,15 +116,21 @@ def _moments(
 
     if mask is not None:
         mask = as_rows(tf.broadcast_to(tf.cast(mask, tf.bool)[..., None], tf.shape(inputs)))
-    count, mean, spread = _local_moments(as_rows(inputs), mask)
+    mean, variance = _combined(add_up, *_local_moments(as_rows(inputs), mask))
+    return tf.reshape(mean, shape), tf.reshape(variance, shape)
 
+
+def _combined(
+    add_up: Callable[[tf.Tensor], tf.Tensor], count: tf.Tensor, mean: tf.Tensor, spread: tf.Tensor
+) -> tuple[tf.Tensor, tf.Tensor]:
     # One collective carries the sums. In float64, squares about zero lose nothing that matters.
+    dtype = mean.dtype
     count, mean, spread = (tf.cast(x, tf.float64) for x in (count, mean, spread))
-    sums = tf.stack([count, count * mean, spread + count * tf.square(mean)])
-    count, first, second = tf.unstack(tf.reshape(add_up(tf.reshape(sums, [-1])), [3, *shape]))
+    sums = tf.concat([count, count * mean, spread + count * tf.square(mean)], 0)
+    count, first, second = tf.split(add_up(sums), 3)
     mean = tf.math.divide_no_nan(first, count)
     variance = tf.maximum(tf.math.divide_no_nan(second, count) - tf.square(mean), 0)
-    return tf.cast(mean, inputs.dtype), tf.cast(variance, inputs.dtype)
+    return tf.cast(mean, dtype), tf.cast(variance, dtype)
 
 
 def _local_moments(

@@ -7,6 +7,7 @@ from typing import Sequence
 from hvd_rasa.batching.buckets import BucketPlan
 from hvd_rasa.cluster.job import current_job
 from hvd_rasa.errors import HvdRasaError
+from hvd_rasa.frameworks.asr.conformer.encoder import is_supported
 from hvd_rasa.frameworks.asr.data.cache import AudioCache
 from hvd_rasa.frameworks.asr.data.checks import load_corpora
 from hvd_rasa.frameworks.asr.data.corpus import Corpus
@@ -15,6 +16,9 @@ from hvd_rasa.frameworks.asr.project import SEED, Project, load_project
 from hvd_rasa.frameworks.asr.step.probe import Probe
 from hvd_rasa.util.console import counted, readable_size
 
+# A Conformer compiles in seconds, and any other model may take minutes for each shape.
+_CONFORMER_SHAPES = 3
+
 
 def make_plans(
     project: Project, corpora: dict[str, Corpus], probe: Probe, ranks: int
@@ -22,7 +26,9 @@ def make_plans(
     job, plans = current_job(), {}
     budget, most_buckets = job.memory_budget, job.settings.buckets
     for use, corpus in corpora.items():
-        static = project.flags.jit_compile and use == "training"
+        static = 0
+        if project.flags.jit_compile and use == "training":
+            static = _CONFORMER_SHAPES if is_supported(project.model) else 1
         plans[use] = BucketPlan(
             corpus.sizes, probe.footprint, budget, ranks, project.batch_size, most_buckets, static
         )

@@ -97,11 +97,15 @@ def _describe(corpora: dict[str, Corpus], plans: dict[str, BucketPlan]) -> None:
 
 
 def _compile(updater: Updater, corpus: Corpus, plan: BucketPlan) -> None:
-    samples = {x.shape: MicroBatch(x.clips[:1], x.shape, int(x.clips[0])) for x in plan.buckets}
+    samples = {}
+    for bucket in plan.buckets:
+        shortest = bucket.clips[[corpus.sizes[bucket.clips, 0].argmin()]]
+        for shape in bucket.static_shapes:
+            samples[shape] = MicroBatch(shortest, shape, int(shortest[0]), shape.samples)
     for number, ((rows, width, labels), micro_batch) in enumerate(samples.items(), 1):
         if current_job().world.rank == 0:
-            shape = f"{rows} x {width / corpus.rate:.2f} s x {labels} labels"
-            logger.info(f"compiling shape {number} of {len(samples)}: {shape}")
+            sizes = f"{rows} x {width / corpus.rate:.2f} s x {labels} labels"
+            logger.info(f"compiling shape {number} of {len(samples)}: {sizes}")
         updater.dry_run(corpus.collate(micro_batch))
 
 

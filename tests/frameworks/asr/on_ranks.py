@@ -69,7 +69,7 @@ def test_noise_is_the_same_on_all_ranks_and_dropout_is_not(here):
     model.optimizer.learning_rate, before = 0.0, model.get_weights()
 
     def own_loss(position):
-        return float(updater._program.train(step[0][1], np.array(position)).loss)
+        return float(updater.program.run(step[0][1], np.array(position)).loss)
 
     assert own_loss([1, 2]) == own_loss([1, 2]) != own_loss([1, 3])
     losses = [updater.update(step, (0, 0)).mean for _ in range(2)]

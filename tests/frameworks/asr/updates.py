@@ -89,7 +89,7 @@ class Training:
             clips = [self.corpus.clips[number] for number in batch]
             dataset.entries = [(clip.path, "", clip.transcript) for clip in clips]
             dataset.total_steps = len(clips)
-            if self.project.flags.jit_compile:  # As stock pads when it has metadata.
+            if self.updater.program.is_one_program:  # As stock pads when it has metadata.
                 _, dataset.max_input_length, dataset.max_label_length = self.plan.buckets[0].shape
             gradients = model._train_step(next(iter(dataset.create(len(clips)))))
             parts.append([tf.convert_to_tensor(x) * len(batch) / total for x in gradients])

@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 from benchmarks.rasa_fits import fits_in, runner_for
-from hvd_rasa.frameworks.rasa.device import hashed_draws
+from hvd_rasa.data_parallel import hashed_draws
 from hvd_rasa.frameworks.rasa.step.randomness import micro_batch_keys
 from tests.frameworks.rasa.projects import diet, make_project, ted
 from tests.ranks import run

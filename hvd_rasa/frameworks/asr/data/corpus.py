@@ -56,7 +56,8 @@ class Batch(NamedTuple):
     audio_lengths: tf.Tensor
     labels: tf.Tensor
     label_lengths: tf.Tensor
-    present: tf.Tensor  # False for filler rows. Outside a graph, all five are NumPy arrays.
+    present: tf.Tensor  # False for filler rows.
+    width: tf.Tensor  # See `MicroBatch`. Outside a graph, all six are NumPy's.
 
 
 @dataclass(frozen=True)
@@ -88,16 +89,17 @@ class Corpus:
         return samples
 
     def collate(self, micro_batch: MicroBatch) -> Batch:
-        numbers, (rows, width, label_width), filler = micro_batch
+        numbers, (rows, room, label_width), filler, width = micro_batch
         clips = [self.clips[n] for n in [*numbers, *[filler] * (rows - len(numbers))]]
-        waves = np.zeros((rows, width), np.float32)
+        waves = np.zeros((rows, room), np.float32)
         labels = np.zeros((rows, label_width), np.int32)
         for row, clip in enumerate(clips):
             waves[row, : clip.samples] = self.samples_of(clip)
             labels[row, : len(clip.labels)] = clip.labels
         waves /= audio.FULL_SCALE
         lengths = np.array([(clip.samples, len(clip.labels)) for clip in clips], np.int32)
-        return Batch(waves, lengths[:, 0], labels, lengths[:, 1], np.arange(rows) < len(numbers))
+        present = np.arange(rows) < len(numbers)
+        return Batch(waves, lengths[:, 0], labels, lengths[:, 1], present, np.int32(width))
 
     def as_records(self) -> Iterator[records.Record]:
         for clip in self.clips:

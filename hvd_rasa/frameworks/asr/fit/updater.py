@@ -19,6 +19,7 @@ from hvd_rasa.data_parallel.randomness import key_of
 from hvd_rasa.data_parallel.skips import SkippedUpdates
 from hvd_rasa.data_parallel.synchroniser import synchronisers_of
 from hvd_rasa.frameworks.asr.data.corpus import Batch, Corpus
+from hvd_rasa.frameworks.asr.fit.adam import fuse_adam
 from hvd_rasa.frameworks.asr.fit.noise import GradientNoise, WeightNoise
 from hvd_rasa.frameworks.asr.project import SEED, Project, config_errors
 from hvd_rasa.frameworks.asr.step.program import Program
@@ -46,20 +47,22 @@ class Updater:
         model, learning = project.model, project.config.learning_config
         self._model, self._corpus = model, corpora["training"]
         blank_labels = not all(clip.labels.all() for x in corpora.values() for clip in x.clips)
-        self._program = Program(model, project.flags.jit_compile, blank_labels)
+        self.program = Program(model, True, project.flags.jit_compile, blank_labels)
+        self._evaluation = Program(model, False, False, blank_labels)
         noise = None
         if learning.gradn_config:
             with config_errors(project.flags, "learning_config.gradn_config needs step and stddev"):
                 noise = GradientNoise(model.optimizer, learning.gradn_config)
         optimizer = DistributedOptimizer(model.optimizer, micro_batches, after_reduction=noise)
         optimizer.build(model.trainable_weights)
+        fuse_adam(optimizer, model.trainable_weights)
         (self._synchroniser,) = synchronisers_of(model)
         self._scales_loss = keras_compat.inner_optimizer(optimizer) is not optimizer
         with config_errors(project.flags, "learning_config.gwn_config"):
             self._weight_noise = WeightNoise(model, learning.gwn_config)
-        self._xla = project.flags.jit_compile
+        self._is_local = self.program.is_one_program
         self._statistics = [x.value for x in batch_norm.moving_statistics(model)]
-        if batch_norm.synchronise_batch_norm(model) and self._xla and world().rank == 0:
+        if batch_norm.synchronise_batch_norm(model) and self._is_local and world().rank == 0:
             logger.info(
                 "batch norm cannot be synchronised inside XLA: each rank uses its own clips, and "
                 "the running statistics are averaged after each epoch"
@@ -69,7 +72,7 @@ class Updater:
     def dry_run(self, batch: Batch) -> None:
         """Traces or compiles for this batch's shape, and leaves the model unchanged."""
         statistics = self._read_statistics()
-        self._program.train(batch, key_of(0))
+        self.program.run(batch, key_of(0))
         self._write_statistics(statistics)
 
     def update(self, step: Step, position: Sequence[int]) -> Loss:
@@ -79,8 +82,8 @@ class Updater:
         with stopwatch.phase("compute"), self._weight_noise.added():
             for number, (micro_batch, batch) in enumerate(step):
                 clips = len(micro_batch.clips)
-                untouched = self._read_statistics() if self._xla and not clips else None
-                outcome = self._program.train(batch, _key(*position, number))
+                untouched = self._read_statistics() if self._is_local and not clips else None
+                outcome = self.program.run(batch, _key(*position, number))
                 if untouched:
                     self._write_statistics(untouched)
                 if clips:
@@ -112,12 +115,14 @@ class Updater:
         with stopwatch.phase("compute"):
             for micro_batch, batch in step:
                 if clips := len(micro_batch.clips):
-                    losses.append(Loss(float(self._program.evaluate(batch).loss) * clips, clips))
+                    losses.append(
+                        Loss(float(self._evaluation.run(batch, key_of(0)).loss) * clips, clips)
+                    )
             return Loss().plus(*losses)
 
     def average_statistics(self) -> None:
         """Averages the moving statistics of batch norm layers that saw only one rank's clips."""
-        batch_norm.average_moving_statistics(self._model, synchronised_too=self._xla)
+        batch_norm.average_moving_statistics(self._model, synchronised_too=self._is_local)
 
     def _skip(self, step: Step) -> None:
         self._synchroniser.discard()
@@ -134,7 +139,7 @@ class Updater:
     def _suspects(self, step: Step) -> Iterable[tuple[int, bool]]:
         """Finds the bad clips in inference mode, since batch norm spreads one's NaN to all."""
         for micro_batch, batch in step:
-            losses = self._program.evaluate(batch).clip_losses
+            losses = self._evaluation.run(batch, key_of(0)).clip_losses
             yield from zip(map(int, micro_batch.clips), ~np.isfinite(losses))
 
     @tf.function(autograph=False)

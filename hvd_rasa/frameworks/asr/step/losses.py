@@ -1,4 +1,4 @@
-"""Each clip's loss. On CPUs, CTC and the transducer avoid stock's loops of small operations."""
+"""Each clip's loss from its logits, without stock's long loops of small operations."""
 
 from __future__ import annotations
 
@@ -7,21 +7,17 @@ from typing import Callable
 import tensorflow as tf
 from keras.losses import Loss
 from tensorflow_asr.losses.ctc_loss import CtcLoss
-from tensorflow_asr.losses.impl.rnnt import rnnt_loss
 from tensorflow_asr.losses.rnnt_loss import RnntLoss
 from tensorflow_asr.schemas import TrainLabel, TrainOutput
 
-from hvd_rasa.kernels.transducer import transducer_loss
+from hvd_rasa.frameworks.asr.step.lattice import paths_through
 
 ClipLosses = Callable[[TrainLabel, TrainOutput], tf.Tensor]
 
 
 def clip_losses(stock: Loss, on_cpu_without_xla: bool, blank_labels: bool) -> ClipLosses:
     if type(stock) is RnntLoss:
-        if on_cpu_without_xla:
-            return _transducer
-        # Not through `call`, which would raise a short clip's frames to the number of its labels.
-        return lambda y, out: rnnt_loss(*out, *y, use_cpu=stock.use_cpu)
+        return _transducer
     if type(stock) is CtcLoss and on_cpu_without_xla and not blank_labels:
         return _ctc
     return stock.call
@@ -47,11 +43,8 @@ def _transducer(targets: TrainLabel, outputs: TrainOutput) -> tf.Tensor:
         next_label = tf.one_hot(tf.pad(targets.labels, [[0, 0], [0, 1]]), vocabulary)[:, None]
         log_probabilities = tf.nn.log_softmax(logits)
         moves = log_probabilities[..., 0], tf.reduce_sum(log_probabilities * next_label, -1)
-        losses, by_blank, by_label = tf.numpy_function(
-            transducer_loss,
-            [*moves, outputs.logits_length, targets.labels_length],
-            [tf.float32] * 3,
-            stateful=False,
+        losses, by_blank, by_label = paths_through(
+            *moves, outputs.logits_length, targets.labels_length
         )
 
         def backward(upstream: tf.Tensor) -> tf.Tensor:

@@ -1,15 +1,18 @@
-"""Traces a model's forward and backward pass: once for all shapes, or with XLA for each bucket."""
+"""Traces a model's forward and backward pass: once for all shapes, or with XLA for each of a few.
+
+XLA compiles a Conformer in parts, between which batch norm is synchronised, and any other model
+as a whole.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import re
-from typing import Callable, NamedTuple
+from typing import Callable, Iterator, NamedTuple
 
 import numpy as np
 import tensorflow as tf
-from tensorflow_asr.augmentations.augmentation import Augmentation
 from tensorflow_asr.schemas import TrainInput, TrainLabel, TrainOutput
 
 from hvd_rasa.cluster.job import current_job
@@ -17,18 +20,21 @@ from hvd_rasa.data_parallel.batch_norm import normalising_locally
 from hvd_rasa.data_parallel.losses.weighting import micro_batch_weight
 from hvd_rasa.data_parallel.randomness import Draws
 from hvd_rasa.errors import HvdRasaError
+from hvd_rasa.frameworks.asr.conformer.encoder import Encoder, Frames, is_supported
 from hvd_rasa.frameworks.asr.data.corpus import Batch
-from hvd_rasa.frameworks.asr.step.losses import ClipLosses, clip_losses
-from hvd_rasa.util.patching import Patch, installed, replaced
+from hvd_rasa.frameworks.asr.step import front_end
+from hvd_rasa.frameworks.asr.step.joint import FusedJoint, can_fuse
+from hvd_rasa.frameworks.asr.step.losses import clip_losses
+from hvd_rasa.frameworks.asr.step.penalties import penalties_of
+from hvd_rasa.keras_compat import WEIGHT_PENALTIES
+from hvd_rasa.util.patching import installed, replaced
 
-_ANY_BATCH = Batch(
-    audio=tf.TensorSpec([None, None]),
-    audio_lengths=tf.TensorSpec([None], tf.int32),
-    labels=tf.TensorSpec([None, None], tf.int32),
-    label_lengths=tf.TensorSpec([None], tf.int32),
-    present=tf.TensorSpec([None], tf.bool),
-)
-_KEY = tf.TensorSpec([2], tf.int64)
+
+class Inputs(NamedTuple):
+    batch: Batch
+    key: np.ndarray
+    sound: front_end.Sound | None
+    frames: Frames | None
 
 
 class Outcome(NamedTuple):
@@ -39,20 +45,26 @@ class Outcome(NamedTuple):
 
 
 class Program:
-    def __init__(self, model: tf.keras.Model, xla: bool, blank_labels: bool) -> None:
-        self._model, self._xla, self._draws = model, xla, Draws()
+    def __init__(self, model: tf.keras.Model, training: bool, xla: bool, blank_labels: bool):
+        self._model, self._training, self._xla, self._draws = model, training, xla, Draws()
         on_cpu = current_job().device.gpu is None
-        losses = functools.partial(clip_losses, model.tfasr_loss, blank_labels=blank_labels)
-        self._training_losses = losses(on_cpu and not xla)
-        self._evaluation_losses = losses(on_cpu)
-        options = {"jit_compile": True} if xla else {"input_signature": [_ANY_BATCH, _KEY]}
-        # AutoGraph is off, as it is in stock TensorFlowASR.
-        self._train = tf.function(self._forward_and_backward, autograph=False, **options)
-        self.evaluate = tf.function(self._forward_only, [_ANY_BATCH], autograph=False)
+        self._encoder = Encoder(model, xla) if is_supported(model) else None
+        self.is_one_program = xla and not self._encoder
+        self._joint = FusedJoint(model.joint_net, on_cpu, xla) if can_fuse(model) else None
+        self._losses = clip_losses(
+            model.tfasr_loss, on_cpu and not self.is_one_program, blank_labels
+        )
+        self._skips_silence = (
+            front_end.has_stock_front_end(model)
+            and not model.feature_extraction.augmentations.signal_augmentations
+            and not self.is_one_program
+        )
+        self._traced: dict[object, Callable[[Inputs], Outcome]] = {}
 
-    def train(self, batch: Batch, key: np.ndarray) -> Outcome:
+    def run(self, batch: Batch, key: np.ndarray) -> Outcome:
+        inputs = self.inputs_for(batch, key)
         try:
-            return self._train(tf.nest.map_structure(tf.constant, batch), tf.constant(key))
+            return self.function_for(inputs)(inputs)
         except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError) as error:
             if not self._xla:
                 raise
@@ -61,51 +73,88 @@ class Program:
                 "replace that operation with one that has static shapes and no strings."
             ) from error
 
-    def _forward_only(self, batch: Batch) -> Outcome:
-        return self._forward(batch, self._evaluation_losses, training=False)
+    def inputs_for(self, batch: Batch, key: np.ndarray) -> Inputs:
+        front, sound = self._model.feature_extraction, None
+        if self._skips_silence:
+            sound = front_end.sound_in(front, batch.audio_lengths, int(batch.width))
+        inputs = Inputs(batch, key, sound, self._encoder.plan(batch) if self._encoder else None)
+        return tf.nest.map_structure(lambda x: x if x is None else tf.constant(x), inputs)
 
-    def _forward_and_backward(self, batch: Batch, key: tf.Tensor) -> Outcome:
-        model = self._model
+    def function_for(self, inputs: Inputs) -> tf.types.experimental.ConcreteFunction:
+        shapes = (inputs.batch.audio.shape, inputs.batch.labels.shape) if self._xla else None
+        if shapes not in self._traced:
+            # AutoGraph is off, as it is in stock TensorFlowASR.
+            function = tf.function(self.step, autograph=False, jit_compile=self.is_one_program)
+            self._traced[shapes] = function.get_concrete_function(self._signature(inputs))
+        return self._traced[shapes]
+
+    def step(self, inputs: Inputs) -> Outcome:
+        if not self._training:
+            return self._forward(inputs)
+        model, present = self._model, inputs.batch.present
         with contextlib.ExitStack() as stack:
-            stack.enter_context(self._draws.keyed(key))
-            stack.enter_context(installed(map(_only_if_set, ("signal", "feature"))))
-            if self._xla:
-                stack.enter_context(normalising_locally(model, batch.present))
+            stack.enter_context(self._draws.keyed(inputs.key))
+            stack.enter_context(installed(front_end.only_set_augmentations()))
+            if self.is_one_program:
+                stack.enter_context(normalising_locally(model, present))
             else:
-                stack.enter_context(micro_batch_weight().of(tf.math.count_nonzero(batch.present)))
+                stack.enter_context(micro_batch_weight().of(tf.math.count_nonzero(present)))
             with tf.GradientTape() as tape:
-                outcome = self._forward(batch, self._training_losses, training=True)
+                outcome = self._forward(inputs)
                 scaled = model.optimizer.scale_loss(outcome.loss)
             sparse = tape.gradient(scaled, model.trainable_weights)
         gradients = [None if x is None else tf.convert_to_tensor(x) for x in sparse]
         total = tf.add_n([tf.reduce_sum(x) for x in gradients if x is not None])
         return outcome._replace(gradient_is_finite=tf.math.is_finite(total), gradients=gradients)
 
-    def _forward(self, batch: Batch, losses_of: ClipLosses, training: bool) -> Outcome:
+    def _signature(self, inputs: Inputs) -> Inputs:
+        def spec(is_static: bool, tensor: tf.Tensor | None) -> tf.TensorSpec | None:
+            if tensor is None:
+                return None
+            return tf.TensorSpec(tensor.shape if is_static else [None] * tensor.ndim, tensor.dtype)
+
+        static, loose = (
+            tf.nest.map_structure(functools.partial(spec, x), inputs) for x in (True, False)
+        )
+        if not self._xla:
+            return loose._replace(key=static.key)
+        # The front end and the subsampling are not compiled, and follow the clips' lengths.
+        frames = static.frames and static.frames._replace(levels=loose.frames.levels)
+        return static._replace(sound=loose.sound, frames=frames)
+
+    def _forward(self, given: Inputs) -> Outcome:
+        model, batch, by_clip = self._model, given.batch, []
+        audio = batch.audio[:, : batch.width] if self._xla and self._encoder else batch.audio
         previous = tf.pad(batch.labels, [[0, 0], [1, 0]])  # The blank is always label 0.
-        inputs = TrainInput(batch.audio, batch.audio_lengths, previous, batch.label_lengths + 1)
-        by_clip = []
+        inputs = TrainInput(audio, batch.audio_lengths, previous, batch.label_lengths + 1)
+        losses_of = self._joint.losses if self._joint else self._losses
 
         def mean_loss(targets: TrainLabel, outputs: TrainOutput) -> tf.Tensor:
-            in_float32 = outputs._replace(logits=tf.cast(outputs.logits, tf.float32))
-            by_clip.append(tf.where(batch.present, losses_of(targets, in_float32), 0.0))
+            logits = tf.nest.map_structure(lambda x: tf.cast(x, tf.float32), outputs.logits)
+            losses = losses_of(targets, outputs._replace(logits=logits))
+            by_clip.append(tf.where(batch.present, losses, 0.0))
             count = tf.math.count_nonzero(batch.present, dtype=tf.float32)
             return tf.math.divide_no_nan(tf.reduce_sum(by_clip[-1]), count)
 
-        outputs = self._model(inputs, training=training)
-        targets = TrainLabel(batch.labels, batch.label_lengths)
-        with replaced(self._model, "tfasr_loss", mean_loss):
-            loss = self._model.tfasr_compute_loss(inputs, targets, outputs, training=training)
+        with self._savings(given), replaced(model, "tfasr_loss", mean_loss):
+            outputs = model(inputs, training=self._training)
+            targets = TrainLabel(batch.labels, batch.label_lengths)
+            loss = model.tfasr_compute_loss(inputs, targets, outputs, training=self._training)
         return Outcome(loss, by_clip[0] if by_clip else tf.where(batch.present, loss, 0.0))
 
-
-def _only_if_set(kind: str) -> Patch:
-    """Skips an augmentation that is not configured, for which stock would still copy each row."""
-
-    def augment(stock: Callable[..., object], owner: Augmentation, *inputs: tf.Tensor) -> object:
-        return stock(owner, *inputs) if getattr(owner, f"{kind}_augmentations") else inputs
-
-    return Patch(Augmentation, f"{kind}_augment", augment)
+    @contextlib.contextmanager
+    def _savings(self, inputs: Inputs) -> Iterator[None]:
+        model = self._model
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(replaced(model, WEIGHT_PENALTIES, lambda: penalties_of(model)))
+            if inputs.sound:
+                patch = front_end.skipping_silence(model.feature_extraction, inputs.sound)
+                stack.enter_context(installed([patch]))
+            if self._encoder and inputs.frames:
+                stack.enter_context(self._encoder.standing_in(inputs.frames, inputs.key))
+            if self._joint:
+                stack.enter_context(self._joint.deferring_logits())
+            yield
 
 
 def _culprit(message: str) -> str:

@@ -12,11 +12,11 @@ import numpy as np
 import tensorflow as tf
 from rasa.utils.tensorflow.models import RasaModel
 
+from hvd_rasa.data_parallel.hashed_draws import hashed_draws
 from hvd_rasa.data_parallel.layout import Layout
 from hvd_rasa.frameworks.rasa.data.examples import Examples
 from hvd_rasa.frameworks.rasa.device.dialogues import Dialogues
 from hvd_rasa.frameworks.rasa.device.feed import Feed, Upload
-from hvd_rasa.frameworks.rasa.device.hashed_draws import hashed_draws
 from hvd_rasa.frameworks.rasa.device.layers import Layers
 from hvd_rasa.frameworks.rasa.device.losses import Losses, Tagging
 from hvd_rasa.frameworks.rasa.device.metrics import DeviceMetrics

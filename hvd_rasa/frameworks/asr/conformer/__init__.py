@@ -1,0 +1,1 @@
+"""TensorFlowASR's Conformer encoder, computed from its own weights with less work."""

@@ -1,0 +1,122 @@
+"""Stands in for `ConformerEncoder.call`. The host plans each batch from its clips' lengths."""
+
+from __future__ import annotations
+
+from typing import ContextManager, NamedTuple, Sequence
+
+import numpy as np
+import tensorflow as tf
+from tensorflow_asr.augmentations.methods.gaussnoise import GaussNoise
+from tensorflow_asr.models.base_model import BaseModel
+from tensorflow_asr.models.encoders.conformer import ConformerEncoder
+from tensorflow_asr.models.layers.positional_encoding import compute_sinusoid_position_encoding
+
+from hvd_rasa.frameworks.asr.conformer.attention import Context, distances_for
+from hvd_rasa.frameworks.asr.conformer.block import DRAWS, Blocks, is_standard
+from hvd_rasa.frameworks.asr.conformer.layers import Dropout, dense
+from hvd_rasa.frameworks.asr.conformer.subsampling import Level, Subsampling, is_causal
+from hvd_rasa.frameworks.asr.data.corpus import Batch
+from hvd_rasa.frameworks.asr.step.front_end import first_silent_frames, has_stock_front_end
+from hvd_rasa.frameworks.asr.step.stock_parts import is_stock
+from hvd_rasa.util.patching import replaced
+
+_BARRED = -1e9
+
+
+class Frames(NamedTuple):
+    levels: Sequence[Level]
+    places: np.ndarray  # For each clip and frame, its row of the subsampling's output.
+    distances: np.ndarray
+    lengths: np.ndarray
+    within: np.ndarray  # For each frame, one if stock's batch has it.
+    present: np.ndarray
+
+
+def is_supported(model: BaseModel) -> bool:
+    encoder = getattr(model, "encoder", None)
+    return (
+        type(encoder) is ConformerEncoder
+        and has_stock_front_end(model)
+        and is_stock(encoder)
+        and is_causal(encoder.conv_subsampling)
+        and len(encoder.conformer_blocks) > 0
+        and all(map(is_standard, encoder.conformer_blocks))
+    )
+
+
+class Encoder:
+    def __init__(self, model: BaseModel, xla: bool) -> None:
+        self._stock, self._front = model.encoder, model.feature_extraction
+        self._subsampling = Subsampling(self._stock.conv_subsampling)
+        self._linear = [weight.value for weight in self._stock.linear.weights]
+        self._blocks, self._xla = Blocks(self._stock, xla), xla
+
+    def frames_in(self, samples: int) -> int:
+        """The output frames of a batch that is padded to this many samples."""
+        features = self._front.get_nframes(samples + self._front.padding)
+        return -(-features // self._subsampling.factor)
+
+    def plan(self, batch: Batch) -> Frames:
+        front, width = self._front, int(batch.width)
+        features = front.get_nframes(width + front.padding)
+        settled = first_silent_frames(front, batch.audio_lengths)
+        methods = front.augmentations
+        is_noisy = any(isinstance(x, GaussNoise) for x in methods.feature_augmentations)
+        if is_noisy or methods.signal_augmentations:
+            settled = np.full_like(settled, features)
+        levels, places = self._subsampling.plan(settled, features, batch.present)
+        lengths = -(-front.get_nframes(batch.audio_lengths) // self._subsampling.factor)
+        padded, room = self.frames_in(width), self.frames_in(batch.audio.shape[1])
+        return Frames(
+            levels,
+            np.pad(places, [(0, 0), (0, room - padded)], "edge"),
+            distances_for(lengths, padded, room),
+            lengths.astype(np.int32),
+            (np.arange(room) < padded).astype(np.float32),
+            batch.present.astype(np.float32),
+        )
+
+    def standing_in(self, frames: Frames, key: tf.Tensor) -> ContextManager[None]:
+        """The outputs have as many frames as the batch has room for."""
+
+        def call(inputs: Sequence[tf.Tensor], training: bool = False) -> Sequence[tf.Tensor]:
+            features = tf.stop_gradient(tf.cast(inputs[0], tf.float32))
+            return self._encode(features, frames, key, training), frames.lengths
+
+        return replaced(self._stock, "call", call)
+
+    def _encode(
+        self, features: tf.Tensor, frames: Frames, key: tf.Tensor, training: bool
+    ) -> tf.Tensor:
+        seed = key + [1, 0]  # The model's other draws count up from `key`.
+        dropout = Dropout(self._stock.do.rate if training else 0.0, seed, xla=False)
+        weights = [tf.convert_to_tensor(weight) * dropout.scale for weight in self._linear]
+        rows = dense(self._subsampling(features, frames.levels, training), weights)
+        rows = tf.gather(rows, tf.reshape(frames.places, [-1]))
+        if (kept := dropout.kept(rows)) is not None:
+            rows *= kept
+        counts = tf.reshape(frames.present[:, None] * frames.within, [-1, 1])
+        context = self._context(frames, rows.shape[1])
+        rows = self._blocks(rows, context, counts, seed + [0, DRAWS], training)
+        shape = tf.shape(frames.places)
+        return tf.reshape(rows, [shape[0], shape[1], rows.shape[1]])
+
+    def _context(self, frames: Frames, width: int) -> Context:
+        stock, room = self._stock, tf.shape(frames.within)[0]
+        falling = tf.cast(tf.range(room - 1, -room, -1), tf.float32)
+        encodings = compute_sinusoid_position_encoding(falling, 1, width, stock.relpe._interleave)
+        encodings = tf.ensure_shape(tf.pad(encodings[0], [[0, 1], [0, 0]]), [None, width])
+        attending = tf.ones_like(frames.places, tf.float32)
+        seen = frames.within[None, :] if self._xla else None
+        if stock._use_attention_auto_mask:
+            attending = tf.sequence_mask(frames.lengths, room, tf.float32)
+            like = frames.within[None, :, None]
+            attention = stock.conformer_blocks[0].mhsam.mha
+            mask = attention._compute_attention_mask(
+                like, like, use_causal_mask=stock._use_attention_causal_mask
+            )
+            if mask is not None:
+                seen = tf.cast(mask[0], tf.float32) * frames.within
+        barred = None if seen is None else (1 - seen) * _BARRED
+        attending = tf.ensure_shape(attending, frames.places.shape)[:, None, :, None]
+        return Context(encodings, frames.distances, attending, frames.within[:, None], barred)

@@ -1,0 +1,151 @@
+"""Layers on matrices with a row for each frame. Their gradients make few passes over memory."""
+
+from __future__ import annotations
+
+from typing import Callable, NamedTuple, Sequence
+
+import tensorflow as tf
+
+from hvd_rasa.data_parallel import hashed_draws
+
+Backward = Callable[..., object]
+Pair = Sequence[tf.Tensor]  # A kernel and a bias, or a scale and a shift.
+_LEVELS = 1 << 16
+
+
+class Moments(NamedTuple):
+    count: tf.Tensor
+    mean: tf.Tensor
+    spread: tf.Tensor  # The sum of squares about the mean.
+
+
+class Dropout:
+    """Each draw has 16 bits, so the rate is rounded to a multiple of 1/65,536."""
+
+    def __init__(self, rate: float, seed: tf.Tensor, xla: bool) -> None:
+        """`seed` is two int64. The draws use its second number and those that follow."""
+        self._dropped, self._seed, self._xla = round(rate * _LEVELS), seed, xla
+        self.scale = _LEVELS / (_LEVELS - self._dropped)
+
+    def kept(self, like: tf.Tensor) -> tf.Tensor | None:
+        """Ones and zeros, or None if all are kept."""
+        if not self._dropped:
+            return None
+        seed, self._seed = self._seed, self._seed + [0, 1]
+        if self._xla:
+            draws = hashed_draws.uniform(tf.constant(like.shape), seed)
+            return tf.cast(draws >= self._dropped / _LEVELS, tf.float32)
+        size, (key, stream) = tf.size(like), (seed[:1], seed * [0, 1])
+        words = tf.raw_ops.StatelessRandomUniformFullIntV2(
+            shape=[(size + 3) // 4],
+            key=tf.bitcast(key, tf.uint64),
+            counter=tf.bitcast(stream, tf.uint64),
+            alg=tf.random.Algorithm.PHILOX.value,
+            dtype=tf.int64,
+        )
+        draws = tf.reshape(tf.bitcast(words, tf.int16), [-1])[:size]
+        kept = tf.cast(draws >= self._dropped - _LEVELS // 2, tf.float32)
+        return tf.ensure_shape(tf.reshape(kept, tf.shape(like)), like.shape)
+
+    def of_dense(self, rows: tf.Tensor, weights: Pair, factor: float, gain: float = 1) -> tf.Tensor:
+        """A dense layer on `gain * rows`, its dropout, and `factor`."""
+        kernel, bias = weights
+        factor *= self.scale
+        outputs = dense(rows, (kernel * (factor * gain), bias * factor))
+        kept = self.kept(outputs)
+        return outputs if kept is None else _masked(outputs, kept)
+
+
+def dense(rows: tf.Tensor, weights: Pair) -> tf.Tensor:
+    """Axes of length one, and those of attention's heads, are merged."""
+    kernel, bias = weights
+    product = tf.matmul(rows, tf.reshape(kernel, [rows.shape[1], -1]))
+    return tf.nn.bias_add(product, tf.reshape(bias, [-1]))
+
+
+def _masked(rows: tf.Tensor, kept: tf.Tensor) -> tf.Tensor:
+    return tf.custom_gradient(lambda x: (x * kept, lambda upstream: upstream * kept))(rows)
+
+
+def swish(rows: tf.Tensor, kept: tf.Tensor | None = None) -> tf.Tensor:
+    @tf.custom_gradient
+    def forward(x: tf.Tensor) -> tuple[tf.Tensor, Backward]:
+        sigmoid = tf.sigmoid(x)
+        gate = sigmoid if kept is None else sigmoid * kept
+        # Only the slope is held for the backward pass.
+        slope = gate + tf.raw_ops.SigmoidGrad(y=sigmoid, dy=x if kept is None else x * kept)
+        return x * gate, lambda upstream: upstream * slope
+
+    return forward(rows)
+
+
+def layer_norm(rows: tf.Tensor, weights: Pair, epsilon: float) -> tf.Tensor:
+    @tf.custom_gradient
+    def forward(x: tf.Tensor, scale: tf.Tensor, shift: tf.Tensor) -> tuple[tf.Tensor, Backward]:
+        centred = x - tf.reduce_mean(x, 1, keepdims=True)
+        inverse = tf.math.rsqrt(tf.reduce_mean(tf.square(centred), 1, keepdims=True) + epsilon)
+        normal = centred * inverse
+
+        def backward(upstream: tf.Tensor) -> list[tf.Tensor]:
+            product, weights = upstream * normal, scale[:, None] / x.shape[1]
+            along, level = tf.matmul(product, weights), tf.matmul(upstream, weights)
+            of_x = (upstream * scale - level - normal * along) * inverse
+            return [of_x, tf.reduce_sum(product, 0), tf.reduce_sum(upstream, 0)]
+
+        return tf.nn.bias_add(normal * scale, shift), backward
+
+    return forward(rows, *weights)
+
+
+def rescaled(rows: tf.Tensor, weights: Pair) -> tf.Tensor:
+    return tf.nn.bias_add(rows * weights[0], weights[1])
+
+
+def moments(rows: tf.Tensor, counts: tf.Tensor) -> Moments:
+    """Each row counts as often as the column `counts` says."""
+    count = tf.reduce_sum(counts)
+
+    @tf.custom_gradient
+    def forward(x: tf.Tensor) -> tuple[Pair, Backward]:
+        mean = tf.math.divide_no_nan(tf.matmul(counts, x, True)[0], count)
+        centred = tf.nn.bias_add(x, -mean)
+
+        def backward(of_mean: tf.Tensor, of_spread: tf.Tensor) -> tf.Tensor:
+            each = tf.math.divide_no_nan(of_mean, count)
+            return rescaled(centred, (2 * of_spread, each)) * counts
+
+        return (mean, tf.matmul(counts, tf.square(centred), True)[0]), backward
+
+    return Moments(count, *forward(rows))
+
+
+def depthwise(values: tf.Tensor, kernel: tf.Tensor, before: int, xla: bool) -> tf.Tensor:
+    """Convolves [clip, frame, channel] over time, with `before` frames of zeros ahead of a clip."""
+    taps, channels = kernel.shape[:2]
+    after = taps - 1 - before
+
+    def convolved(padded: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
+        if xla:  # It fuses these into one loop, and its own grouped convolution is slow on a CPU.
+            length = values.shape[1]
+            return tf.add_n([padded[:, at : at + length] * weights[at] for at in range(taps)])
+        return tf.nn.depthwise_conv2d(padded[:, None], weights[None, ..., None], [1] * 4, "VALID")[
+            :, 0
+        ]
+
+    @tf.custom_gradient
+    def forward(x: tf.Tensor, weights: tf.Tensor) -> tuple[tf.Tensor, Backward]:
+        padded = tf.pad(x, [[0, 0], [before, after], [0, 0]])
+
+        def backward(upstream: tf.Tensor) -> list[tf.Tensor]:
+            of_x = convolved(tf.pad(upstream, [[0, 0], [after, before], [0, 0]]), weights[::-1])
+            if xla:
+                windows = (padded[:, at : at + x.shape[1]] for at in range(taps))
+                return [of_x, tf.stack([tf.reduce_sum(w * upstream, [0, 1]) for w in windows])]
+            of_weights = tf.nn.depthwise_conv2d_backprop_filter(
+                padded[:, None], [1, taps, channels, 1], upstream[:, None], [1] * 4, "VALID"
+            )
+            return [of_x, of_weights[0, ..., 0]]
+
+        return convolved(padded, weights), backward
+
+    return forward(values, tf.reshape(kernel, [taps, channels]))

@@ -1,0 +1,119 @@
+"""Causal 2D convolutions on each clip's real frames and one margin.
+
+Beyond a clip's end, the features are the same in every frame, and so is each layer's output once
+its window has left the clip. One such frame is computed, and stands for all: batch norm counts it
+as often as it occurs, and it gets the gradient of them all.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple, Sequence
+
+import keras
+import numpy as np
+import tensorflow as tf
+from tensorflow_asr.models.layers.subsampling import Conv2dSubsampling
+
+from hvd_rasa.frameworks.asr.conformer.layers import Moments, Pair, dense, moments, swish
+from hvd_rasa.frameworks.asr.conformer.norms import Norm
+
+
+class Level(NamedTuple):
+    """The frames that one convolution computes, clip after clip."""
+
+    windows: np.ndarray  # The frames of the level below that each reads. -1 is a frame of zeros.
+    counts: np.ndarray  # How many frames of the padded batch each stands for.
+
+
+def is_causal(layer: keras.Layer) -> bool:
+    return type(layer) is Conv2dSubsampling and all(
+        block.layers[0]._padding == "causal" for block in layer.convs
+    )
+
+
+class Subsampling:
+    def __init__(self, layer: Conv2dSubsampling) -> None:
+        self._convolutions = [_Convolution(block.layers) for block in layer.convs]
+        self.depth, self.factor = len(layer.convs), layer.time_reduction_factor
+
+    def plan(
+        self, settled: np.ndarray, length: int, present: np.ndarray
+    ) -> tuple[list[Level], np.ndarray]:
+        """Also returns, for each clip and padded output frame, its place in the last level.
+
+        A clip's features are constant from frame `settled` on, and are padded to `length` frames.
+        """
+        places, levels = np.arange(len(settled) * length).reshape(-1, length), []
+        for convolution in self._convolutions:
+            taps, stride = convolution.kernel_size[0], convolution.strides[0]
+            length = -(-length // stride)
+            settled = np.minimum(-(-(settled + taps - 1) // stride), length - 1)
+            clips, times = np.nonzero(np.arange(length) <= settled[:, None])
+            read = times[:, None] * stride + np.arange(1 - taps, 1)
+            windows = np.where(read < 0, -1, places[clips[:, None], read.clip(0)])
+            counts = np.where(times == settled[clips], length - times, 1) * present[clips]
+            levels.append(Level(windows, counts.astype(np.float32)))
+            places = np.flatnonzero(times == 0)[:, None] + np.minimum(
+                np.arange(length), settled[:, None]
+            )
+        return levels, places
+
+    def __call__(self, features: tf.Tensor, levels: Sequence[Level], training: bool) -> tf.Tensor:
+        """Returns a row for each frame of the last level."""
+        values = tf.reshape(features, [-1, *features.shape[2:]])
+        for convolution, level in zip(self._convolutions, levels):
+            values = convolution(values, level, training)
+        return tf.reshape(values, [-1, values.shape[1] * values.shape[2]])
+
+
+class _Convolution:
+    def __init__(self, layers: Sequence[keras.Layer]) -> None:
+        convolution, *norms, activation = layers
+        self.kernel_size, self.strides = convolution.kernel_size, convolution.strides
+        self._variables = convolution.kernel.value, convolution.bias.value
+        self._norm = Norm(norms[0]) if norms else None
+        is_swish = activation.activation is keras.activations.silu
+        self._activation = swish if is_swish else activation.activation
+
+    def __call__(self, values: tf.Tensor, level: Level, training: bool) -> tf.Tensor:
+        """Takes and returns [frame, frequency, channel]."""
+        patches, bins = self._patches(values, level.windows)
+        kernel, bias = map(tf.convert_to_tensor, self._variables)
+        kernel, norm = tf.reshape(kernel, [-1, bias.shape[0]]), self._norm
+        counts = tf.reshape(tf.tile(level.counts[:, None], [1, bins]), [-1, 1])
+        needs_moments = norm is not None and norm.needs_moments(training)
+        if norm and norm.is_by_batch and values.shape[2] == 1:
+            # The first layer's output is far larger than its input, so its norm goes in the kernel.
+            mine = _moments_of_product(patches, (kernel, bias), counts) if needs_moments else None
+            scale, shift = norm.weights(mine)
+            rows = dense(patches, (kernel * scale, bias * scale + shift))
+        else:
+            rows = dense(patches, (kernel, bias))
+            if norm:
+                mine = moments(rows, counts) if needs_moments else None
+                rows = norm.apply(rows, norm.weights(mine))
+        return tf.reshape(self._activation(rows), [-1, bins, bias.shape[0]])
+
+    def _patches(self, values: tf.Tensor, windows: tf.Tensor) -> tuple[tf.Tensor, int]:
+        """A row for each output frame and frequency, and the number of frequencies."""
+        _, bins, channels = values.shape
+        taps, stride = self.kernel_size[1], self.strides[1]
+        read = np.arange(0, bins, stride)[:, None, None] + np.arange(1 - taps, 1)
+        # A place that is negative in time or in frequency becomes 0, where a row of zeros is put.
+        read = np.where(read < 0, -(1 << 62), read + 1)
+        places = tf.maximum(windows[:, None, :, None] * bins + read, 0)
+        rows = tf.pad(tf.reshape(values, [-1, channels]), [[1, 0], [0, 0]])
+        width = self.kernel_size[0] * taps * channels
+        return tf.reshape(tf.gather(rows, places), [-1, width]), len(read)
+
+
+def _moments_of_product(rows: tf.Tensor, weights: Pair, counts: tf.Tensor) -> Moments:
+    """Those of a dense layer's outputs, from the covariance of its inputs."""
+    rows, counts, kernel, bias = (tf.cast(x, tf.float64) for x in (rows, counts, *weights))
+    count = tf.reduce_sum(counts)
+    mean = tf.math.divide_no_nan(tf.matmul(counts, rows, True), count)
+    centred = rows - mean
+    scatter = tf.matmul(centred * counts, centred, True)
+    spread = tf.reduce_sum(kernel * tf.matmul(scatter, kernel), 0)
+    found = count, tf.matmul(mean, kernel)[0] + bias, spread
+    return Moments(*(tf.cast(x, tf.float32) for x in found))
