@@ -46,6 +46,16 @@ random_ops, stateless_random_ops = gen_random_ops, gen_stateless_random_ops_v2
 unconverted = tf.autograph.experimental.do_not_convert
 
 
+def building_by_real_calls() -> Patch:
+    """Keras 3 traces a layer that has no `build` before its first call, once for each layer that
+    holds it, and keeps the graphs. If the trace fails, it lets the call build the layer."""
+
+    def refuse(*_: object, **__: object) -> None:
+        raise NotImplementedError
+
+    return Patch(sys.modules["keras.src.backend"], "compute_output_spec", refuse)
+
+
 def inside_xla() -> bool:
     return tf.__internal__.get_enclosing_xla_context() is not None
 

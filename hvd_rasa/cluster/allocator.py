@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import os
 from typing import Iterator
 
 _LIBC = ctypes.CDLL(None)
@@ -41,6 +42,15 @@ def keep_huge_blocks() -> None:
     if hasattr(_LIBC, "mallopt"):
         _LIBC.mallopt(mmap_max, 0)
         _LIBC.mallopt(trim_threshold, 1 << 30)
+
+
+def pool_tensors(memory: int) -> None:
+    """Has TensorFlow keep its CPU tensors in a pool, as it does a GPU's. It must not have started.
+
+    With glibc, a batch of a new shape page-faults much of its memory in again.
+    """
+    os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")
+    os.environ.setdefault("TF_CPU_BFC_MEM_LIMIT_IN_MB", str(memory >> 20))
 
 
 def return_freed_memory() -> None:

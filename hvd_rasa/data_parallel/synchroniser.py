@@ -116,7 +116,7 @@ class Synchroniser:
             raise refuse_with_shards("a compiled update")
         if not self.built_for:
             raise HvdRasaError("Call optimizer.build(variables) first.")
-        self._prepare(self.built_for)
+        self.prepare(self.built_for)
         return self._compiled.from_mean
 
     @property
@@ -141,7 +141,7 @@ class Synchroniser:
         refuse_strategy()
         if self._ranks.size > 1 or self.options.shard_update:
             refuse_xla()
-        self._prepare(variables)
+        self.prepare(variables)
         part = micro_batch_weight().for_optimizer(gradients, variables)
         if self.dry_run:
             self.dry_run(part, variables)
@@ -229,7 +229,8 @@ class Synchroniser:
         self.report_skips()
         self.skips.end_training(int(self.optimizer.iterations))
 
-    def _prepare(self, variables: Sequence[tf.Variable]) -> None:
+    def prepare(self, variables: Sequence[tf.Variable]) -> None:
+        """Makes its variables. TensorFlow would trace a function twice if they were made in it."""
         if self.number:
             return
         keras_compat.build_optimizer(self.optimizer, variables)
@@ -399,7 +400,7 @@ def flush(synchronisers: Sequence[Synchroniser], stopping: bool = False) -> None
     """Applies incomplete groups, and takes part in the others' updates until all ranks are here."""
     for synchroniser in synchronisers:
         if synchroniser.built_for:
-            synchroniser._prepare(synchroniser.built_for)
+            synchroniser.prepare(synchroniser.built_for)
     ranks = synchronisers[0]._ranks if synchronisers else world()
     if used := [s for s in synchronisers if s.number and s.divides_batches]:
         _join(ranks, used, stopping)

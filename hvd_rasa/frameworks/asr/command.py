@@ -8,6 +8,9 @@ import logging
 import os
 from typing import Sequence
 
+import psutil
+
+from hvd_rasa.cluster.allocator import keep_huge_blocks, pool_tensors
 from hvd_rasa.cluster.failure import ending_job_on_failure, exit_is_failure
 from hvd_rasa.cluster.installation import framework_fault
 from hvd_rasa.cluster.job import current_job
@@ -56,6 +59,9 @@ def _train(flags: Flags) -> None:
     asked_for = flags.device_type or ("gpu" if flags.devices else None)
     if asked_for == "gpu" and job.device.gpu is None:
         raise HvdRasaError(f"The flags ask for a GPU, and {job.device.node} has none.")
+    if job.device.gpu is None:
+        pool_tensors(psutil.virtual_memory().total)
+        keep_huge_blocks()
     if job.world.rank == 0:
         check_report_path(job.settings.report)
     with breaking_silence() if job.world.rank == 0 and flags.verbose else contextlib.nullcontext():

@@ -19,12 +19,15 @@ from tensorflow_asr.utils import env_util, keras_util
 
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.frameworks.asr.flags import Flags
+from hvd_rasa.keras_compat import building_by_real_calls
 from hvd_rasa.snapshots.store import digest
 from hvd_rasa.util.arguments import whole_number
 from hvd_rasa.util.console import logger
+from hvd_rasa.util.patching import Patch, installed
 
 Callbacks = Sequence[keras.callbacks.Callback]
 SEED = 42  # TensorFlowASR's own seed, for which it has no setting.
+_TRIAL_SAMPLES = 10_000
 # The adapter does the work of these methods, so it would silently skip a subclass's own.
 _REPLACED = ("train_step", "train_step_ga", "_train_step", "_apply_gradients")
 
@@ -62,7 +65,8 @@ def load_project(flags: Flags) -> Project:
     with config_errors(flags, "model_config"):
         model = keras_util.model_from_config(config.model_config)
         model.tokenizer = tokenizer
-        model.make(batch_size=batch_size)
+        with installed([Patch(keras, "Input", _trial_input), building_by_real_calls()]):
+            model.make(batch_size=batch_size)
     for name in _REPLACED:
         if getattr(type(model), name) is not getattr(BaseModel, name):
             raise HvdRasaError(
@@ -73,6 +77,14 @@ def load_project(flags: Flags) -> Project:
         optimizer = keras.optimizers.get(learning.optimizer_config)
         model.compile(optimizer=optimizer, jit_compile=False)
     return Project(flags, config, tokenizer, model, batch_size, ga_steps, digests)
+
+
+def _trial_input(
+    stock: object, shape: Sequence[int | None], batch_size: int, dtype: tf.DType
+) -> tf.Tensor:
+    """Real tensors build a model many times sooner than symbolic ones, and leave no graphs."""
+    free = _TRIAL_SAMPLES if dtype.is_floating else 1
+    return tf.ones([batch_size, *(length or free for length in shape)], dtype)
 
 
 def load_callbacks(project: Project) -> Callbacks:

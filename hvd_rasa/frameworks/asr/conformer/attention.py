@@ -14,6 +14,9 @@ import tensorflow as tf
 
 from hvd_rasa.frameworks.asr.conformer.layers import Backward, Pair, dense
 
+# All of n queries need 2n distances, and a tile of h queries only n + h.
+_TILES = 4
+
 
 class Context(NamedTuple):
     """What all blocks' attention shares. A static shape may hold more frames than stock's batch."""
@@ -26,10 +29,15 @@ class Context(NamedTuple):
 
 
 def distances_for(lengths: np.ndarray, padded: int, room: int) -> np.ndarray:
-    """For each clip, the row of the encodings that frames i and j read, at `room - 1 - i + j`."""
-    columns = np.arange(2 * room)
-    is_encoded = columns < 2 * lengths[:, None] - 1 + room - padded
-    return np.where(is_encoded, columns + padded - lengths[:, None], 2 * room - 1)
+    """For each clip and tile, the rows of the encodings that its queries need.
+
+    A tile's query i and the key j read the row that is listed at `height - 1 - i + j`.
+    """
+    height = -(-room // _TILES)
+    columns = room - height * np.arange(1, _TILES + 1)[:, None] + np.arange(room + height)
+    lengths = lengths[:, None, None]
+    is_encoded = (columns >= 0) & (columns < 2 * lengths - 1 + room - padded)
+    return np.where(is_encoded, columns + padded - lengths, 2 * room - 1)
 
 
 def attend(rows: tf.Tensor, weights: Mapping[str, Pair], context: Context) -> tf.Tensor:
@@ -43,10 +51,10 @@ def attend(rows: tf.Tensor, weights: Mapping[str, Pair], context: Context) -> tf
         for name in ("query", "key", "value")
     )
     table = tf.reshape(dense(context.encodings, weights["position"]), [-1, size])
-    position = tf.gather(table, context.distances[:, None] * heads + np.arange(heads)[:, None])
+    places = context.distances[:, None] * heads + np.arange(heads)[:, None, None]
     by_content, by_position = ((query + bias[:, None]) * factor for bias in weights["biases"])
     scores = tf.matmul(by_content, key, transpose_b=True)
-    scores += _skewed(tf.matmul(by_position, position, transpose_b=True))
+    scores += _position_scores(by_position, tf.gather(table, places))
     if context.barred is not None:
         scores += context.barred
     mixed = tf.matmul(tf.nn.softmax(scores), value)
@@ -56,15 +64,22 @@ def attend(rows: tf.Tensor, weights: Mapping[str, Pair], context: Context) -> tf
 
 
 @tf.custom_gradient
-def _skewed(scores: tf.Tensor) -> tuple[tf.Tensor, Backward]:
-    """From n rows of 2n columns, takes the n that start at column n - 1 - row."""
-    clips, heads, n, _ = tf.unstack(tf.shape(scores))
-    flat = tf.slice(tf.reshape(scores, [clips * heads, -1]), [0, n - 1], [-1, n * (2 * n - 1)])
-    taken = tf.slice(tf.reshape(flat, [-1, 2 * n - 1]), [0, 0], [-1, n])
+def _position_scores(query: tf.Tensor, position: tf.Tensor) -> tuple[tf.Tensor, Backward]:
+    clips, heads, n, size = tf.unstack(tf.shape(query))
+    width = tf.shape(position)[3]
+    height = width - n
+    to_tiles = [[0, 0], [0, 0], [0, _TILES * height - n], [0, 0]]
+    tiles = tf.reshape(tf.pad(query, to_tiles), [clips, heads, _TILES, height, size])
+    # In rows that are one shorter, each row's scores begin one column further to the left.
+    flat = tf.reshape(tf.matmul(tiles, position, transpose_b=True), [-1, height * width])
+    skewed = tf.slice(flat, [0, height - 1], [-1, height * (width - 1)])
+    scores = tf.reshape(skewed, [clips, heads, -1, width - 1])
 
-    def backward(upstream: tf.Tensor) -> tf.Tensor:
-        wide = tf.pad(tf.reshape(upstream, [-1, n]), [[0, 0], [0, n - 1]])
-        whole = tf.pad(tf.reshape(wide, [clips * heads, -1]), [[0, 0], [n - 1, 1]])
-        return tf.reshape(whole, [clips, heads, n, 2 * n])
+    def backward(upstream: tf.Tensor) -> list[tf.Tensor]:
+        rows = tf.pad(upstream, [*to_tiles[:3], [0, height - 1]])
+        whole = tf.pad(tf.reshape(rows, [-1, height * (width - 1)]), [[0, 0], [height - 1, 1]])
+        whole = tf.reshape(whole, [clips, heads, _TILES, height, width])
+        of_query = tf.reshape(tf.matmul(whole, position), [clips, heads, -1, size])
+        return [tf.slice(of_query, [0] * 4, tf.shape(query)), tf.matmul(whole, tiles, True)]
 
-    return tf.reshape(taken, [clips, heads, n, n]), backward
+    return tf.slice(scores, [0] * 4, [clips, heads, n, n]), backward

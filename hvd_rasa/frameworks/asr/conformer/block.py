@@ -70,6 +70,7 @@ class Blocks:
         rate: float,
     ) -> tuple[tf.Tensor, tf.Tensor, Moments | None]:
         block, dropout = self._first, Dropout(rate, seed, self._xla)
+        rows, weights = layers.finishing_gradients((rows, weights))
         rows += self._feed_forward(rows, weights, dropout)
         mixed = attend(self._normalised(rows, weights["attention norm"]), weights, context)
         rows += dropout.of_dense(mixed, weights["output"], block.mhsam.residual._factor)
@@ -97,6 +98,7 @@ class Blocks:
         rate: float,
     ) -> tf.Tensor:
         block, dropout = self._first, Dropout(rate, seed, self._xla)
+        rows, weights = layers.finishing_gradients((rows, weights))
         active = layers.swish(self._norms[0].apply(convolved, norm))
         rows += dropout.of_dense(active, weights["pointwise"], block.convm.residual._factor)
         rows += self._feed_forward(rows, weights, dropout)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Callable, NamedTuple, Sequence
+from typing import Callable, NamedTuple, Sequence, TypeVar
 
 import tensorflow as tf
 
@@ -10,6 +10,7 @@ from hvd_rasa.data_parallel import hashed_draws
 
 Backward = Callable[..., object]
 Pair = Sequence[tf.Tensor]  # A kernel and a bias, or a scale and a shift.
+Nest = TypeVar("Nest")
 _LEVELS = 1 << 16
 
 
@@ -33,7 +34,7 @@ class Dropout:
             return None
         seed, self._seed = self._seed, self._seed + [0, 1]
         if self._xla:
-            draws = hashed_draws.uniform(tf.constant(like.shape), seed)
+            draws = hashed_draws.uniform(tf.shape(like), seed)
             return tf.cast(draws >= self._dropped / _LEVELS, tf.float32)
         size, (key, stream) = tf.size(like), (seed[:1], seed * [0, 1])
         words = tf.raw_ops.StatelessRandomUniformFullIntV2(
@@ -63,6 +64,19 @@ def dense(rows: tf.Tensor, weights: Pair) -> tf.Tensor:
     return tf.nn.bias_add(product, tf.reshape(bias, [-1]))
 
 
+def finishing_gradients(inputs: Nest) -> Nest:
+    """Returns `inputs`, and lets no gradient of theirs pass on until all are known.
+
+    TensorFlow would put off the weights' gradients to the end, and hold all that they need.
+    """
+
+    @tf.custom_gradient
+    def forward(*flat: tf.Tensor) -> tuple[Sequence[tf.Tensor], Backward]:
+        return flat, lambda *gradients: tf.identity_n(gradients)
+
+    return tf.nest.pack_sequence_as(inputs, forward(*tf.nest.flatten(inputs)))
+
+
 def _masked(rows: tf.Tensor, kept: tf.Tensor) -> tf.Tensor:
     return tf.custom_gradient(lambda x: (x * kept, lambda upstream: upstream * kept))(rows)
 
@@ -74,7 +88,8 @@ def swish(rows: tf.Tensor, kept: tf.Tensor | None = None) -> tf.Tensor:
         gate = sigmoid if kept is None else sigmoid * kept
         # Only the slope is held for the backward pass.
         slope = gate + tf.raw_ops.SigmoidGrad(y=sigmoid, dy=x if kept is None else x * kept)
-        return x * gate, lambda upstream: upstream * slope
+        with tf.control_dependencies([slope]):
+            return x * gate, lambda upstream: upstream * slope
 
     return forward(rows)
 

@@ -14,8 +14,10 @@ import numpy as np
 import tensorflow as tf
 from tensorflow_asr.models.layers.subsampling import Conv2dSubsampling
 
-from hvd_rasa.frameworks.asr.conformer.layers import Moments, Pair, dense, moments, swish
+from hvd_rasa.frameworks.asr.conformer.layers import Backward, Moments, Pair, dense, moments, swish
 from hvd_rasa.frameworks.asr.conformer.norms import Norm
+
+_PARTS = 8
 
 
 class Level(NamedTuple):
@@ -77,34 +79,65 @@ class _Convolution:
 
     def __call__(self, values: tf.Tensor, level: Level, training: bool) -> tf.Tensor:
         """Takes and returns [frame, frequency, channel]."""
-        patches, bins = self._patches(values, level.windows)
+        sources = tf.pad(tf.reshape(values, [-1, values.shape[2]]), [[1, 0], [0, 0]])
+        places, bins = self._places(values.shape[1], level.windows)
         kernel, bias = map(tf.convert_to_tensor, self._variables)
         kernel, norm = tf.reshape(kernel, [-1, bias.shape[0]]), self._norm
         counts = tf.reshape(tf.tile(level.counts[:, None], [1, bins]), [-1, 1])
         needs_moments = norm is not None and norm.needs_moments(training)
         if norm and norm.is_by_batch and values.shape[2] == 1:
             # The first layer's output is far larger than its input, so its norm goes in the kernel.
+            patches = _patches(sources, places)
             mine = _moments_of_product(patches, (kernel, bias), counts) if needs_moments else None
             scale, shift = norm.weights(mine)
             rows = dense(patches, (kernel * scale, bias * scale + shift))
         else:
-            rows = dense(patches, (kernel, bias))
+            rows = tf.nn.bias_add(_product(sources, places, kernel), bias)
             if norm:
                 mine = moments(rows, counts) if needs_moments else None
                 rows = norm.apply(rows, norm.weights(mine))
         return tf.reshape(self._activation(rows), [-1, bins, bias.shape[0]])
 
-    def _patches(self, values: tf.Tensor, windows: tf.Tensor) -> tuple[tf.Tensor, int]:
-        """A row for each output frame and frequency, and the number of frequencies."""
-        _, bins, channels = values.shape
+    def _places(self, bins: int, windows: tf.Tensor) -> tuple[tf.Tensor, int]:
+        """The sources that each output frame and frequency reads, and the number of frequencies."""
         taps, stride = self.kernel_size[1], self.strides[1]
         read = np.arange(0, bins, stride)[:, None, None] + np.arange(1 - taps, 1)
-        # A place that is negative in time or in frequency becomes 0, where a row of zeros is put.
+        # A place that is negative in time or in frequency becomes 0, which is the row of zeros.
         read = np.where(read < 0, -(1 << 62), read + 1)
         places = tf.maximum(windows[:, None, :, None] * bins + read, 0)
-        rows = tf.pad(tf.reshape(values, [-1, channels]), [[1, 0], [0, 0]])
-        width = self.kernel_size[0] * taps * channels
-        return tf.reshape(tf.gather(rows, places), [-1, width]), len(read)
+        return tf.reshape(places, [-1, self.kernel_size[0] * taps]), len(read)
+
+
+def _patches(sources: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
+    return tf.reshape(tf.gather(sources, places), [-1, places.shape[1] * sources.shape[1]])
+
+
+def _product(sources: tf.Tensor, places: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+    """Of the patches and the kernel. The patches are large, so one part is made at a time."""
+    count = tf.shape(places)[0]
+    parts = [places[count * at // _PARTS : count * (at + 1) // _PARTS] for at in range(_PARTS)]
+
+    @tf.custom_gradient
+    def forward(rows: tf.Tensor, weights: tf.Tensor) -> tuple[tf.Tensor, Backward]:
+        def backward(upstream: tf.Tensor) -> list[tf.Tensor]:
+            with tf.control_dependencies([upstream]):
+                of_rows, of_weights = tf.zeros_like(rows), tf.zeros_like(weights)
+            sizes = tf.stack([tf.shape(part)[0] for part in parts])
+            for part, given in zip(parts, tf.split(upstream, sizes, num=_PARTS)):
+                with tf.control_dependencies([given, of_rows, of_weights]):
+                    of_weights += tf.matmul(_patches(rows, part), given, True)
+                    of_patches = tf.matmul(given, weights, transpose_b=True)
+                of_patches = tf.reshape(of_patches, [-1, rows.shape[1]])
+                of_rows = tf.tensor_scatter_nd_add(of_rows, tf.reshape(part, [-1, 1]), of_patches)
+            return [of_rows, of_weights]
+
+        products: list[tf.Tensor] = []
+        for part in parts:
+            with tf.control_dependencies(products[-1:]):
+                products.append(tf.matmul(_patches(rows, part), weights))
+        return tf.concat(products, 0), backward
+
+    return forward(sources, kernel)
 
 
 def _moments_of_product(rows: tf.Tensor, weights: Pair, counts: tf.Tensor) -> Moments:

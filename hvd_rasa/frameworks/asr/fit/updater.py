@@ -10,6 +10,8 @@ import tensorflow as tf
 
 from hvd_rasa import keras_compat
 from hvd_rasa.batching.buckets import MicroBatch
+from hvd_rasa.cluster.allocator import return_freed_memory
+from hvd_rasa.cluster.graph_calls import ordering_counter
 from hvd_rasa.cluster.ranks import world
 from hvd_rasa.cluster.report import stopwatch
 from hvd_rasa.data_parallel import batch_norm
@@ -57,6 +59,11 @@ class Updater:
         optimizer.build(model.trainable_weights)
         fuse_adam(optimizer, model.trainable_weights)
         (self._synchroniser,) = synchronisers_of(model)
+        self._synchroniser.prepare(model.trainable_weights)
+        # TensorFlow would trace the step twice if these variables were made in it.
+        micro_batch_weight()
+        ordering_counter()
+        self._has_updated = False
         self._scales_loss = keras_compat.inner_optimizer(optimizer) is not optimizer
         with config_errors(project.flags, "learning_config.gwn_config"):
             self._weight_noise = WeightNoise(model, learning.gwn_config)
@@ -107,6 +114,9 @@ class Updater:
             return Loss()
         with stopwatch.phase("communication"):
             self._add(outcome.gradients, tf.constant(clips), tf.constant(True))
+        if not self._has_updated:
+            self._has_updated = True
+            return_freed_memory()  # What optimising the graphs took.
         return loss
 
     def evaluate(self, step: Step) -> Loss:

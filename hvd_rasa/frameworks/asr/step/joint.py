@@ -23,7 +23,7 @@ _LOGITS_ON_CPU, _LOGITS_ON_GPU = 1 << 19, 1 << 25
 _MOST_NODES_ON_CPU = 1024
 # Every path visits each frame and each label, so a node less likely than this is lost in the
 # rounding of their sums.
-_UNLIKELY = 1e-9
+_UNLIKELY = 1e-7
 
 
 class _Lattice(NamedTuple):

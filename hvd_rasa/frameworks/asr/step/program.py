@@ -26,6 +26,7 @@ from hvd_rasa.frameworks.asr.step import front_end
 from hvd_rasa.frameworks.asr.step.joint import FusedJoint, can_fuse
 from hvd_rasa.frameworks.asr.step.losses import clip_losses
 from hvd_rasa.frameworks.asr.step.penalties import penalties_of
+from hvd_rasa.frameworks.asr.step.prediction import plain_lstms, with_inputs_at_once
 from hvd_rasa.keras_compat import WEIGHT_PENALTIES
 from hvd_rasa.util.patching import installed, replaced
 
@@ -54,6 +55,8 @@ class Program:
         self._losses = clip_losses(
             model.tfasr_loss, on_cpu and not self.is_one_program, blank_labels
         )
+        # A GPU has cuDNN for these.
+        self._lstms = plain_lstms(model.predict_net) if self._joint and on_cpu and not xla else []
         self._skips_silence = (
             front_end.has_stock_front_end(model)
             and not model.feature_extraction.augmentations.signal_augmentations
@@ -154,6 +157,7 @@ class Program:
                 stack.enter_context(self._encoder.standing_in(inputs.frames, inputs.key))
             if self._joint:
                 stack.enter_context(self._joint.deferring_logits())
+                stack.enter_context(with_inputs_at_once(self._lstms))
             yield
 
 
