@@ -17,6 +17,7 @@ _HOMES = {
     "SyncBatchNormalization": "data_parallel.batch_norm",
     "broadcast": "data_parallel.agreement.broadcasting",
     "init": "cluster.ranks",
+    "load_speech_model": "frameworks.asr.saving",
     "local_rank": "cluster.ranks",
     "rank": "cluster.ranks",
     "shard": "data_parallel.input.shard",

@@ -1,12 +1,13 @@
-"""The `tensorflow_asr` command under a launcher: `train` on all ranks, any other on rank 0."""
+"""`tensorflow_asr` under a launcher: `train` and `test` on all ranks, others on rank 0."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import logging
 import os
-from typing import Sequence
+from typing import Callable, Mapping, Sequence
 
 import psutil
 
@@ -19,17 +20,23 @@ from hvd_rasa.cluster.report import check_report_path, finish_report, own_report
 from hvd_rasa.cluster.silence import breaking_silence
 from hvd_rasa.cluster.summary import summarise_report
 from hvd_rasa.errors import HvdRasaError
-from hvd_rasa.frameworks.asr.flags import Flags, narrow_devices, read_flags
+from hvd_rasa.frameworks.asr.flags import (
+    Flags,
+    SaveFlags,
+    narrow_devices,
+    read_flags,
+    read_save_flags,
+    read_test_flags,
+)
 from hvd_rasa.util.console import logger
 
 
 def run_command(arguments: Sequence[str]) -> None:
     """Returns only on success."""
-    flags = mistake = None
-    if arguments[:1] == ["train"] and not {"-h", "--help"} & set(arguments):
+    work, mistake = _run_stock, None
+    if arguments and not {"-h", "--help"} & set(arguments):
         try:
-            flags = read_flags(arguments[1:])
-            narrow_devices(flags)
+            work = _work_for(arguments[0], arguments[1:])
         except HvdRasaError as error:
             mistake = error  # It is raised below, where the ranks can agree to show it once.
     job = current_job()
@@ -37,12 +44,29 @@ def run_command(arguments: Sequence[str]) -> None:
     with ending_job_on_failure(job.failures):
         if mistake:
             raise mistake
-        if flags:
-            _train(flags)
-        elif job.world.rank == 0:
-            if job.world.size > 1:
-                logger.info("this command runs once, on rank 0")
-            importlib.import_module("tensorflow_asr.scripts").main()
+        work()
+
+
+def _work_for(command: str, arguments: Sequence[str]) -> Callable[[], None]:
+    if command == "train":
+        flags = read_flags(arguments)
+        narrow_devices(flags.device_type, flags.devices)
+        return functools.partial(_train, flags)
+    if command == "test":
+        given = read_test_flags(arguments)
+        narrow_devices(given["device_type"], given.get("devices"))
+        return functools.partial(_test, given, given["bs"])
+    if command == "save":
+        return functools.partial(_save, read_save_flags(arguments))
+    return _run_stock
+
+
+def _run_stock() -> None:
+    job = current_job()
+    if job.world.rank == 0:
+        if job.world.size > 1:
+            logger.info("this command runs once, on rank 0")
+        importlib.import_module("tensorflow_asr.scripts").main()
 
 
 def import_framework() -> None:
@@ -56,9 +80,7 @@ def import_framework() -> None:
 def _train(flags: Flags) -> None:
     job = current_job()
     world()
-    asked_for = flags.device_type or ("gpu" if flags.devices else None)
-    if asked_for == "gpu" and job.device.gpu is None:
-        raise HvdRasaError(f"The flags ask for a GPU, and {job.device.node} has none.")
+    _require_gpu_if(flags.device_type == "gpu" or bool(flags.devices and not flags.device_type))
     if job.device.gpu is None:
         pool_tensors(psutil.virtual_memory().total)
         keep_huge_blocks()
@@ -73,3 +95,26 @@ def _train(flags: Flags) -> None:
     reports = job.world.gather(own_report())
     if job.world.rank == 0:
         logger.info(summarise_report(finish_report(reports)))
+
+
+def _test(flags: Mapping[str, object], batch_size: int) -> None:
+    world()
+    _require_gpu_if(flags["device_type"] == "gpu")
+    import_framework()
+    from hvd_rasa.frameworks.asr.scoring import score
+
+    score(flags, batch_size)
+
+
+def _save(flags: SaveFlags) -> None:
+    if current_job().world.rank == 0:
+        import_framework()
+        from hvd_rasa.frameworks.asr.saving import save
+
+        save(flags)
+
+
+def _require_gpu_if(is_asked_for: bool) -> None:
+    device = current_job().device
+    if is_asked_for and device.gpu is None:
+        raise HvdRasaError(f"The flags ask for a GPU, and {device.node} has none.")

@@ -1,4 +1,4 @@
-"""The flags of `tensorflow_asr train`, read before TensorFlow is imported."""
+"""The flags of `tensorflow_asr train`, `test` and `save`, read before TensorFlow is imported."""
 
 from __future__ import annotations
 
@@ -18,6 +18,11 @@ _CHOICES = {
     "device_type": (None, "cpu", "gpu", "tpu"),
     "mxp": ("none", "auto", "strict", "strict_auto"),
 }
+_TEST_FLAGS = (
+    *("config_path", "dataset_type", "datadir", "outputdir", "h5", "lm_h5", "internal_lm_h5"),
+    *("lm_type", "mxp", "bs", "jit_compile", "device_type", "devices", "tpu_address", "tpu_vm"),
+    "repodir",
+)
 
 
 @dataclass(frozen=True)
@@ -44,9 +49,58 @@ class Flags:
     template_values: dict[str, object] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class SaveFlags:
+    config_path: str
+    output: str
+    h5: str | None = None
+    bs: int = 2
+    save_format: str = "h5"  # Keras 3 goes by the file's name.
+    repodir: str = field(default_factory=os.getcwd)
+    template_values: dict[str, object] = field(default_factory=dict)
+
+
 def read_flags(arguments: Sequence[str]) -> Flags:
     names = [flag.name for flag in fields(Flags)][:-1]
-    given: dict[str, Any] = {}
+    known, others = _read("train", arguments, names, required=4)
+    return Flags(**known, template_values=others)
+
+
+def read_save_flags(arguments: Sequence[str]) -> SaveFlags:
+    names = [flag.name for flag in fields(SaveFlags)][:-1]
+    known, others = _read("save", arguments, names, required=2)
+    if not known["output"].endswith(".keras"):
+        raise invalid("--output", known["output"], "a name that ends in .keras")
+    return SaveFlags(**{**known, "bs": known.get("bs") or 2}, template_values=others)
+
+
+def read_test_flags(arguments: Sequence[str]) -> dict[str, Any]:
+    """Returns the arguments of stock's own function."""
+    known, others = _read("test", arguments, _TEST_FLAGS, required=5)
+    if others:
+        raise HvdRasaError(f"`tensorflow_asr test` has no {', '.join(map(_flag, others))}.")
+    return {**known, "bs": known.get("bs") or 1, "device_type": known.get("device_type", "cpu")}
+
+
+def narrow_devices(device_type: str | None, devices: Sequence[int] | None) -> None:
+    """Hides the GPUs that the flags rule out, before each rank takes one."""
+    if device_type == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    elif devices is not None:
+        names = [str(index) for index in devices]
+        if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+            gpus = [name for name in visible.split(",") if name]
+            if max(devices) >= len(gpus):
+                raise invalid("--devices", devices, f"some of the {len(gpus)} visible GPUs")
+            names = [gpus[index] for index in devices]
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(names)
+
+
+def _read(
+    command: str, arguments: Sequence[str], names: Sequence[str], required: int
+) -> tuple[dict[str, Any], dict[str, object]]:
+    """Returns the flags that are among `names`, checked, and the others."""
+    given: dict[str, object] = {}
 
     def collect(*in_order: object, **by_name: object) -> None:
         given.update(zip([name for name in names if name not in by_name], in_order), **by_name)
@@ -56,33 +110,18 @@ def read_flags(arguments: Sequence[str]) -> Flags:
             fire.Fire(collect, command=list(arguments))
         except fire.core.FireExit:
             raise HvdRasaError(complaint.getvalue().partition("\n")[0]) from None
-    if missing := [_flag(name) for name in names[:4] if name not in given]:
-        raise HvdRasaError(f"`tensorflow_asr train` needs {', '.join(missing)}.")
+    if missing := [_flag(name) for name in names[:required] if name not in given]:
+        raise HvdRasaError(f"`tensorflow_asr {command}` needs {', '.join(missing)}.")
     known = {name: _checked(name, given.pop(name)) for name in names if name in given}
-    flags = Flags(**known, template_values=given)
-    if flags.device_type == "tpu" or flags.tpu_address or flags.tpu_vm:
+    if known.get("device_type") == "tpu" or known.get("tpu_address") or known.get("tpu_vm"):
         raise HvdRasaError("Horovod does not drive TPUs. Run the command without a launcher.")
-    return flags
-
-
-def narrow_devices(flags: Flags) -> None:
-    """Hides the GPUs that the flags rule out, before each rank takes one."""
-    if flags.device_type == "cpu":
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    elif flags.devices is not None:
-        names = [str(index) for index in flags.devices]
-        if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-            gpus = [name for name in visible.split(",") if name]
-            if max(flags.devices) >= len(gpus):
-                raise invalid("--devices", flags.devices, f"some of the {len(gpus)} visible GPUs")
-            names = [gpus[index] for index in flags.devices]
-        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(names)
+    return known, given
 
 
 def _checked(name: str, value: Any) -> Any:
-    if value is None and name in ("bs", "ga_steps", "devices", "tpu_address"):
+    if value is None and name in ("bs", "ga_steps", "devices", "tpu_address", "h5"):
         return None
-    if name in ("config_path", "modeldir", "datadir", "repodir"):
+    if name in ("config_path", "modeldir", "datadir", "repodir", "outputdir", "output", "h5"):
         return str(value)
     if name in ("bs", "spx", "ga_steps"):
         return whole_number(_flag(name), value, 1)

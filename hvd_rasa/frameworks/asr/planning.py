@@ -14,7 +14,7 @@ from hvd_rasa.frameworks.asr.data.corpus import Corpus
 from hvd_rasa.frameworks.asr.flags import read_flags
 from hvd_rasa.frameworks.asr.project import SEED, Project, load_project
 from hvd_rasa.frameworks.asr.step.probe import Probe
-from hvd_rasa.util.console import counted, readable_size
+from hvd_rasa.util.console import counted, logger, readable_size
 
 # A Conformer compiles in seconds, and any other model may take minutes for each shape.
 _CONFORMER_SHAPES = 3
@@ -32,6 +32,11 @@ def make_plans(
         plans[use] = BucketPlan(
             corpus.sizes, probe.footprint, budget, ranks, project.batch_size, most_buckets, static
         )
+        if use == "training" and len(plans[use].buckets) > 1 and job.world.rank == 0:
+            logger.warning(
+                "HVD_RASA_BUCKETS changes what the model learns, and can multiply its error rate. "
+                "Compare a run without it. docs/speech.md gives the causes."
+            )
         for _, samples, labels in (bucket.shape for bucket in plans[use].buckets):
             if static and (size := probe.footprint(samples, labels)) > budget:
                 raise HvdRasaError(

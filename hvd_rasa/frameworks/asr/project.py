@@ -46,7 +46,7 @@ class Project:
 def load_project(flags: Flags) -> Project:
     env_util.setup_seed(SEED)
     env_util.setup_mxp(flags.mxp)
-    with config_errors(flags, "it cannot be read"):
+    with config_errors(flags.config_path, "it cannot be read"):
         folders = {name: getattr(flags, name) for name in ("repodir", "datadir", "modeldir")}
         config = Config(flags.config_path, training=True, **folders, **flags.template_values)
     learning = config.learning_config
@@ -55,28 +55,32 @@ def load_project(flags: Flags) -> Project:
     may_change_on_resume = {"num_epochs": None, "batch_size": None, "callbacks": None}
     sections["learning_config"] = {**vars(learning), **may_change_on_resume}
     digests = {name: digest(section) for name, section in sections.items()}
-    with config_errors(flags, "learning_config"):
+    with config_errors(flags.config_path, "learning_config"):
         batch_size = whole_number("batch_size", flags.bs or learning.batch_size, 1)
         ga_steps = whole_number("ga_steps", flags.ga_steps or learning.ga_steps or 1, 1)
         whole_number("num_epochs", learning.num_epochs, 0)
-    with config_errors(flags, "decoder_config"):
+    with config_errors(flags.config_path, "decoder_config"):
         tokenizer = tokenizers.get(config)
         tokenizer.make()
-    with config_errors(flags, "model_config"):
+    with config_errors(flags.config_path, "model_config"):
         model = keras_util.model_from_config(config.model_config)
         model.tokenizer = tokenizer
-        with installed([Patch(keras, "Input", _trial_input), building_by_real_calls()]):
-            model.make(batch_size=batch_size)
+        make(model, batch_size)
     for name in _REPLACED:
         if getattr(type(model), name) is not getattr(BaseModel, name):
             raise HvdRasaError(
                 f"{type(model).__name__} has its own `{name}`, which cannot be divided among "
                 "ranks. Put a custom loss in `tfasr_compute_loss`."
             )
-    with config_errors(flags, "learning_config.optimizer_config"):
+    with config_errors(flags.config_path, "learning_config.optimizer_config"):
         optimizer = keras.optimizers.get(learning.optimizer_config)
         model.compile(optimizer=optimizer, jit_compile=False)
     return Project(flags, config, tokenizer, model, batch_size, ga_steps, digests)
+
+
+def make(model: BaseModel, batch_size: int) -> None:
+    with installed([Patch(keras, "Input", _trial_input), building_by_real_calls()]):
+        model.make(batch_size=batch_size)
 
 
 def _trial_input(
@@ -88,7 +92,7 @@ def _trial_input(
 
 
 def load_callbacks(project: Project) -> Callbacks:
-    with config_errors(project.flags, "learning_config.callbacks"):
+    with config_errors(project.flags.config_path, "learning_config.callbacks"):
         return deserialize(project.config.learning_config.callbacks or [])
 
 
@@ -98,7 +102,7 @@ def load_pretrained(project: Project) -> str:
     if not path:
         return ""
     path = os.path.expanduser(path)
-    with config_errors(project.flags, "learning_config.pretrained"):
+    with config_errors(project.flags.config_path, "learning_config.pretrained"):
         if not tf.io.gfile.exists(path):
             raise HvdRasaError(f"{path} does not exist.")
         fresh = model.get_weights()
@@ -115,11 +119,11 @@ def load_pretrained(project: Project) -> str:
 
 
 @contextlib.contextmanager
-def config_errors(flags: Flags, section: str) -> Iterator[None]:
+def config_errors(path: str, section: str) -> Iterator[None]:
     """Turns any error into one that names the config file and its `section`."""
     try:
         yield
     except Exception as error:
         # Keras repeats the whole config before the cause.
         cause = str(error).rpartition("Exception encountered: ")[2]
-        raise HvdRasaError(f"{flags.config_path}: {section}: {cause}") from error
+        raise HvdRasaError(f"{path}: {section}: {cause}") from error

@@ -24,10 +24,11 @@ def test_update_with_accumulation_and_micro_batches_is_stocks(here, head, xla):
     assert sorted(training.check_against_stock()) == [1, whole]
 
 
-def test_synchronised_batch_norm_sees_the_whole_batch(here):
+@pytest.mark.parametrize("xla", [False, True], ids=["graph", "xla"])
+def test_synchronised_batch_norm_sees_the_whole_batch(here, xla):
     whole = 2 * hvd_rasa.size()
     make_project(here, clips=whole + max(1, hvd_rasa.size() - 1))
-    training = Training()
+    training = Training("--jit-compile", xla)
     sizes = [training.check_against_stock(step)[0] for step in (0, 1)]
     assert max(sizes) == whole > min(sizes)
 

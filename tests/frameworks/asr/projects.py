@@ -10,7 +10,7 @@ CONVOLUTIONS = {
     "kernels": [3, 3],
     "strides": [2, 2],
     "paddings": ["causal"] * 2,
-    "norms": ["batch", "none"],
+    "norms": ["batch", "batch"],
     "activations": ["swish"] * 2,
 }
 ATTENTION = {

@@ -15,6 +15,7 @@ from tests.ranks import horovodrun, mpirun, run
 
 pytestmark = pytest.mark.slow
 ADAM = {"class_name": "Adam", "config": {"learning_rate": 0.01}}
+WHOLE_AND_ONCE = {"indefinite": False, "drop_remainder": False}
 
 
 def configure(folder, **learning):
@@ -25,7 +26,7 @@ def configure(folder, **learning):
     data = {
         "train_dataset_config": dataset("train", "train.tsv"),
         "eval_dataset_config": dataset("eval", "held.tsv"),
-        "test_dataset_configs": [{"name": "held", "data_paths": ["held.tsv"], "indefinite": False}],
+        "test_dataset_configs": [{"name": "held", "data_paths": ["held.tsv"], **WHOLE_AND_ONCE}],
     }
     callbacks = [
         callback("ModelCheckpoint", filepath="model/{epoch}.weights.h5", save_weights_only=True),
@@ -40,7 +41,7 @@ def configure(folder, **learning):
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("des voix é")
-    write_clips(folder, "held", 3)
+    write_clips(folder, "held", 5)
     configure(folder, num_epochs=2, optimizer_config=ADAM)
     (folder / "model").mkdir()
     (folder / "model/old").touch()
@@ -75,11 +76,45 @@ def test_rank_0_writes_checkpoints_logs_records_and_the_report(first, folder):
         assert [part["steps"] for part in rank["components"].values()] == [0, 12]
 
 
-def test_stock_loads_the_weights_and_transcribes(first, folder):
-    flags = [*FLAGS[:4], "--h5", "model/2.weights.h5", "--outputdir", ".", "--bs", "3"]
-    done = run(["tensorflow_asr", "test", *flags, "--dataset-type", "slice"], folder).succeeded()
-    assert "hvd-rasa: " not in done.output
-    assert len((folder / "held-2.weights.tsv").read_text().splitlines()) == 1 + 3
+def score(launcher, folder, weights, outputdir):
+    flags = [*FLAGS[:4], "--h5", weights, "--outputdir", outputdir, "--dataset-type", "slice"]
+    return run([*launcher, "tensorflow_asr", "test", *flags, "--bs", "2"], folder)
+
+
+@pytest.fixture(scope="module")
+def stocks(first, folder):
+    return score([], folder, "model/2.weights.h5", "stock").succeeded()
+
+
+def results(done):
+    return re.findall(r"\| greedy +\| +([\d.]+) +\| +([\d.]+)", done.output)
+
+
+def test_stock_loads_the_weights_and_finds_the_logged_error_rates(first, stocks, folder):
+    assert "hvd-rasa: " not in stocks.output
+    assert len((folder / "stock/held-2.weights.tsv").read_text().splitlines()) == 1 + 5
+    logged = re.findall(r"val_wer ([\d.]+), val_cer ([\d.]+)", first.output)[-1:]
+    np.testing.assert_allclose(np.array(logged, float), np.array(results(stocks), float), atol=0.03)
+
+
+def test_ranks_write_stocks_scores_from_a_saved_model(stocks, folder):
+    """Of four ranks, one has a short batch and one has none."""
+    flags = ["config.yml", "whole.keras", "--h5", "model/2.weights.h5"]
+    run(["tensorflow_asr", "save", *flags], folder).succeeded()
+    done = score(mpirun(4), folder, "whole.keras", "ours").succeeded()
+    assert "decoding 5 clips on 4 ranks" in done.output and results(done) == results(stocks)
+    ours, stock = (folder / name for name in ("ours/held-whole.tsv", "stock/held-2.weights.tsv"))
+    assert ours.read_text() == stock.read_text()
+
+
+@pytest.mark.thorough
+def test_an_earlier_score_is_kept_if_nobody_answers(stocks, folder):
+    launcher = [*mpirun(2), "sh", "-c", 'exec "$@" </dev/null', "sh"]
+    done = score(launcher, folder, "model/2.weights.h5", "stock")
+    assert done.status != 0 and "weights.tsv exists. Delete it" in done.output
+    launcher = [*mpirun(2), "sh", "-c", 'echo no | "$@"', "sh"]
+    done = score(launcher, folder, "model/2.weights.h5", "stock").succeeded()
+    assert "decoding" not in done.output and results(done) == results(stocks)
 
 
 def test_all_ranks_resume_from_records_and_stop_early_together(first, folder):
@@ -137,7 +172,7 @@ def test_plan_skips_bad_clips_if_told_to(bad_project):
 @pytest.mark.thorough
 def test_xla_compiles_each_bucket_once_and_before_training(tmp_path):
     make_project(tmp_path, "jasper", clips=13, num_epochs=3, optimizer_config=ADAM)
-    dump = "--xla_dump_to=compiled/$OMPI_COMM_WORLD_RANK --xla_dump_hlo_module_re=backward"
+    dump = "--xla_dump_to=compiled/$OMPI_COMM_WORLD_RANK --xla_dump_hlo_module_re=step"
     launcher = [*mpirun(2), "sh", "-c", f'XLA_FLAGS="{dump}" exec "$@"', "sh"]
     done = train(launcher, tmp_path, "--jit-compile", kind="generator", HVD_RASA_BUCKETS=2)
     assert "compiling shape 2 of 2" in done.succeeded().output.partition("epoch 1/3")[0]

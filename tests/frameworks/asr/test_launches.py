@@ -17,7 +17,7 @@ NOISE = "test_noise_is_the_same_on_all_ranks_and_dropout_is_not"
 @pytest.mark.parametrize(
     ("ranks", "tests"),
     [
-        (2, [f"{UPDATE}[xla-ctc]", BATCH_NORM, NOT_FINITE, CALLBACK]),
+        (2, [f"{UPDATE}[xla-transducer]", BATCH_NORM, NOT_FINITE, CALLBACK]),
         (3, [f"{UPDATE}[graph-transducer]"]),
         pytest.param(1, [UPDATE], marks=pytest.mark.thorough),
         pytest.param(2, [UPDATE, BATCH_NORM, NOISE], marks=pytest.mark.thorough),

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import tensorflow as tf
 
-from hvd_rasa.frameworks.asr.step import program
+from hvd_rasa.frameworks.asr.fit import updater
 from tests.frameworks.asr.projects import make_project
 from tests.frameworks.asr.updates import Training
 from tests.gpu_audit import audit
@@ -13,13 +13,15 @@ from tests.gpu_audit import audit
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("model", ["ctc", pytest.param("transducer", marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("model", ["ctc", "transducer"])
 def test_all_has_a_kernel_and_the_update_downloads_only_flags(here, monkeypatch, model):
     job = SimpleNamespace(device=SimpleNamespace(gpu="0"))
-    monkeypatch.setattr(program, "current_job", lambda: job)
+    monkeypatch.setattr(updater, "current_job", lambda: job)
     make_project(here, model, clips=3)
     training = Training("--bs", 3)
-    assert audit(training.updater._program._train.get_concrete_function()).no_kernel == []
+    program = training.updater.program
+    inputs = program.inputs_for(training.steps()[0][0][1])
+    assert audit(program.function_for(inputs)).no_kernel == []
 
     gradients = [tf.TensorSpec(x.shape) for x in training.model.trainable_weights]
     update = training.updater._add.get_concrete_function(

@@ -1,22 +1,30 @@
 """Models, tokenizers and flags, in this process."""
 
+import jiwer
 import keras
 import numpy as np
 import pytest
 import sentencepiece
 import soundfile
 import tensorflow as tf
-from tensorflow_asr.utils import data_util
+from tensorflow_asr.configs import Config
+from tensorflow_asr.models.transducer.conformer import Conformer
+from tensorflow_asr.schemas import TrainInput, TrainLabel
+from tensorflow_asr.utils import data_util, env_util, keras_util
 
+import hvd_rasa
 from examples.speech.make_clips import WORDS
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.frameworks.asr.data.audio import decode_file
+from hvd_rasa.frameworks.asr.fit.adam import fuse_adam
 from hvd_rasa.frameworks.asr.fit.resume import open_store
-from hvd_rasa.frameworks.asr.flags import read_flags
+from hvd_rasa.frameworks.asr.fit.validation import Validation
+from hvd_rasa.frameworks.asr.flags import read_flags, read_save_flags
 from hvd_rasa.frameworks.asr.project import load_pretrained, load_project
+from hvd_rasa.frameworks.asr.saving import save
 from hvd_rasa.snapshots.store import Snapshot
 from tests.frameworks.asr.projects import FLAGS, make_project
-from tests.frameworks.asr.updates import Training
+from tests.frameworks.asr.updates import Training, scramble
 
 pytestmark = pytest.mark.slow
 ALL_FLAGS = [*FLAGS, "--dataset-type", "slice"]
@@ -133,3 +141,96 @@ def test_flags_are_read_as_stock_reads_them():
     flags = read_flags(["a.yml", "7", "--datadir=d", "slice", "--ga_steps", "2", "--epochs", "3"])
     assert (flags.config_path, flags.modeldir, flags.dataset_type) == ("a.yml", "7", "slice")
     assert (flags.ga_steps, flags.template_values) == (2, {"epochs": 3})
+
+
+@pytest.mark.parametrize("model", ["transducer", "deepspeech2"])
+def test_fresh_weights_are_stocks(here, model):
+    make_project(here, model, clips=1)
+    ours = load_project(read_flags(ALL_FLAGS)).model
+    env_util.setup_seed()
+    stock = keras_util.model_from_config(Config("config.yml", repodir=".").model_config)
+    stock.make(batch_size=2)
+    np.testing.assert_equal(ours.get_weights(), stock.get_weights())
+
+
+@pytest.mark.parametrize("kind", [keras.optimizers.Adam, keras.optimizers.AdamW])
+def test_fused_adam_is_keras(kind):
+    results = []
+    for is_fused in (False, True):
+        random = np.random.default_rng(0)
+        weights = [keras.Variable(random.normal(size=x), dtype="float32") for x in [(3, 4), (5,)]]
+        rate = keras.optimizers.schedules.ExponentialDecay(0.1, 1, 0.5)
+        optimizer = kind(rate, 0.8, 0.98, epsilon=0.01, weight_decay=0.1, global_clipnorm=2.0)
+        optimizer.build(weights)
+        if is_fused:
+            fuse_adam(optimizer, weights)
+        apply = tf.function(lambda given, o=optimizer, w=weights: o.apply(given, w))
+        for _ in range(4):
+            gradients = [tf.constant(random.normal(size=x.shape), tf.float32) for x in weights]
+            apply(gradients)
+        graph = apply.get_concrete_function(gradients).graph
+        assert any(op.type == "ResourceApplyAdam" for op in graph.get_operations()) == is_fused
+        results.append(np.hstack([np.ravel(x) for x in [*weights, *optimizer.variables]]))
+    np.testing.assert_allclose(*results, atol=1e-6)
+
+
+def test_a_subclass_with_its_own_loss_gets_the_logits(here):
+    @keras.saving.register_keras_serializable("tests")
+    class Cautious(Conformer):
+        def tfasr_compute_loss(self, x=None, y=None, y_pred=None, **options):
+            self.add_loss(tf.reduce_mean(tf.square(y_pred.logits)))
+            return super().tfasr_compute_loss(x, y, y_pred, **options)
+
+    config = make_project(here, "transducer", clips=3) / "config.yml"
+    stock_name = "tensorflow_asr.models.transducer.conformer>Conformer"
+    config.write_text(config.read_text().replace(stock_name, "tests>Cautious"))
+    Training("--bs", 3).check_against_stock()
+
+
+@pytest.mark.parametrize("head", ["ctc", "transducer"])
+def test_validation_scores_what_stock_decodes(here, head, capfd):
+    make_project(here, head, clips=3)
+    training = Training("--bs", 3)
+    model, (step,) = training.model, training.steps()
+    scramble(model)
+    batch = tf.nest.map_structure(tf.constant, step[0][1])
+    inputs = TrainInput(
+        batch.audio,
+        batch.audio_lengths,
+        tf.pad(batch.labels, [[0, 0], [1, 0]]),
+        batch.label_lengths + 1,
+    )
+    data = inputs, TrainLabel(batch.labels, batch.label_lengths)
+    stock = model.predict_step(data)
+    truths, guesses = (
+        [x.decode() for x in model.tokenizer.detokenize(stock[name]).numpy()]
+        for name in ("labels", "tokens")
+    )
+    assert all(guesses)
+    expected = {"wer": jiwer.wer(truths, guesses), "cer": jiwer.cer(truths, guesses)}
+    expected["loss"] = float(model.test_step(data)["loss"])
+    validation = Validation(model, training.updater.evaluation)
+    validation.add(step)
+    assert validation.finish() == pytest.approx(expected, rel=1e-5)
+    np.testing.assert_array_equal(training.updater.evaluation.decode(step[0][1]), stock["tokens"])
+
+    training.updater.evaluation._decoder, model.recognize = None, None
+    validation.add(step)
+    assert list(validation.finish()) == ["loss"] and "no error rates" in capfd.readouterr().err
+
+
+def test_a_saved_model_loads_whole_or_not_at_all(here):
+    make_project(here, "transducer", clips=1)
+    source = load_project(read_flags(ALL_FLAGS)).model
+    scramble(source)
+    source.save_weights("source.weights.h5")
+    save(read_save_flags(["config.yml", "out/whole.keras", "--h5", "source.weights.h5"]))
+    loaded = hvd_rasa.load_speech_model("out/whole.keras")
+    assert type(loaded) is type(source)
+    np.testing.assert_equal(loaded.get_weights(), source.get_weights())
+    with pytest.raises(TypeError, match="load_speech_model"):
+        keras.saving.load_model("out/whole.keras")
+    with pytest.raises(HvdRasaError, match="gone.weights.h5: it cannot be loaded"):
+        save(read_save_flags(["config.yml", "other.keras", "--h5", "gone.weights.h5"]))
+    with pytest.raises(HvdRasaError, match="--output='a.h5' is not valid"):
+        read_save_flags(["config.yml", "a.h5"])

@@ -25,9 +25,16 @@ def freeze_batch_norm(model):
             layer.trainable = False
 
 
+def scramble(model):
+    """Fresh biases are zeros and fresh scales are ones, which would hide a wrong use of them."""
+    random = np.random.default_rng(0)
+    for weight in model.weights:
+        weight.assign(weight + random.uniform(-0.2, 0.2, weight.shape))
+
+
 class Training:
-    def __init__(self, *flags, frozen=False, rows=100):
-        """`rows` is the most that a micro-batch may hold."""
+    def __init__(self, *flags, frozen=False, rows=100, shapes=1):
+        """`rows` is the most that a micro-batch may hold, and `shapes` the most for XLA."""
         self.project = load_project(read_flags([*FLAGS, "--dataset-type=slice", *map(str, flags)]))
         self.model, self._frozen = self.project.model, frozen
         if frozen:
@@ -36,7 +43,8 @@ class Training:
             self.project, Probe(self.model), AudioCache(current_job().node, None)
         )
         self.corpus = corpora["training"]
-        sizes = (rows, hvd_rasa.size(), self.project.batch_size, 1, self.project.flags.jit_compile)
+        static = shapes * self.project.flags.jit_compile
+        sizes = (rows, hvd_rasa.size(), self.project.batch_size, 1, static)
         self.plan = BucketPlan(self.corpus.sizes, lambda x, _: np.ones_like(x), *sizes)
         micro_batches = self.project.ga_steps * self.plan.buckets[0].micro_batches
         self.updater = Updater(self.project, corpora, micro_batches)
@@ -50,6 +58,7 @@ class Training:
         step = self.steps()[step_number]
         for momentum in self.model.optimizer.momentums:
             momentum.assign(tf.zeros(momentum.shape))
+        scramble(self.model)
         before = self.model.get_weights()
         loss = self.updater.update(step, (0, 0))
         after = [-np.array(momentum) for momentum in self.model.optimizer.momentums]

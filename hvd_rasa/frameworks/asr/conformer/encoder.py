@@ -33,10 +33,11 @@ class Frames(NamedTuple):
 
 
 def is_supported(model: BaseModel) -> bool:
-    encoder = getattr(model, "encoder", None)
+    if type(getattr(model, "encoder", None)) is not ConformerEncoder:
+        return False
+    encoder = model.encoder
     return (
-        type(encoder) is ConformerEncoder
-        and has_stock_front_end(model)
+        has_stock_front_end(model)
         and is_stock(encoder)
         and is_causal(encoder.conv_subsampling)
         and len(encoder.conformer_blocks) > 0
@@ -79,9 +80,16 @@ class Encoder:
     def standing_in(self, frames: Frames, key: tf.Tensor) -> ContextManager[None]:
         """The outputs have as many frames as the batch has room for."""
 
-        def call(inputs: Sequence[tf.Tensor], training: bool = False) -> Sequence[tf.Tensor]:
+        def call(
+            inputs: Sequence[tf.Tensor],
+            initial_state: object = None,
+            training: bool = False,
+            return_states: bool = False,
+        ) -> Sequence[tf.Tensor | None]:
+            """It takes whole clips, so any state is that of their start."""
             features = tf.stop_gradient(tf.cast(inputs[0], tf.float32))
-            return self._encode(features, frames, key, training), frames.lengths
+            outputs = self._encode(features, frames, key, training), frames.lengths
+            return (*outputs, None) if return_states else outputs
 
         return replaced(self._stock, "call", call)
 

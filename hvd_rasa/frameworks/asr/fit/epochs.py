@@ -12,6 +12,7 @@ from hvd_rasa.cluster.report import stopwatch
 from hvd_rasa.data_parallel.agreement.changes import state_of
 from hvd_rasa.frameworks.asr.data.corpus import Corpus
 from hvd_rasa.frameworks.asr.fit.updater import Loss, Step, Updater
+from hvd_rasa.frameworks.asr.fit.validation import Validation
 from hvd_rasa.frameworks.asr.project import SEED, Callbacks, Project
 from hvd_rasa.loop.epochs import Logs
 from hvd_rasa.loop.hooks import Hooks
@@ -28,6 +29,7 @@ class Epochs:
     ) -> None:
         self._project, self._updater = project, updater
         self._corpora, self._plans = corpora, plans
+        self._validation = Validation(project.model, updater.evaluation)
         self.length = self.begin_epoch(0)
 
     def make_hooks(self, callbacks: Callbacks) -> Hooks:
@@ -73,14 +75,13 @@ class Epochs:
         return "validation" in self._plans
 
     def validate(self) -> Logs:
-        hooks, mine = self._hooks.local, Loss()
+        hooks, validation = self._hooks.local, self._validation
         steps = self._plans["validation"].steps([SEED], world().rank)
         for number, step in enumerate(_collated(self._corpora["validation"], steps)):
             hooks.on_test_batch_begin(number)
-            mine = mine.plus(self._updater.evaluate(step))
-            hooks.on_test_batch_end(number, {"loss": mine.mean})
-        with stopwatch.phase("waiting"):
-            return {"loss": Loss().plus(*world().allgather("validating", mine)).mean}
+            validation.add(step)
+            hooks.on_test_batch_end(number, {"loss": validation.loss.mean})
+        return validation.finish()
 
     def end_training(self) -> None:
         model = self._project.model

@@ -12,6 +12,7 @@ from hvd_rasa import keras_compat
 from hvd_rasa.batching.buckets import MicroBatch
 from hvd_rasa.cluster.allocator import return_freed_memory
 from hvd_rasa.cluster.graph_calls import ordering_counter
+from hvd_rasa.cluster.job import current_job
 from hvd_rasa.cluster.ranks import world
 from hvd_rasa.cluster.report import stopwatch
 from hvd_rasa.data_parallel import batch_norm
@@ -49,11 +50,14 @@ class Updater:
         model, learning = project.model, project.config.learning_config
         self._model, self._corpus = model, corpora["training"]
         blank_labels = not all(clip.labels.all() for x in corpora.values() for clip in x.clips)
-        self.program = Program(model, True, project.flags.jit_compile, blank_labels)
-        self._evaluation = Program(model, False, False, blank_labels)
+        common = {"blank_labels": blank_labels, "on_cpu": current_job().device.gpu is None}
+        self.program = Program(model, training=True, xla=project.flags.jit_compile, **common)
+        self.evaluation = Program(model, training=False, xla=False, **common)
         noise = None
         if learning.gradn_config:
-            with config_errors(project.flags, "learning_config.gradn_config needs step and stddev"):
+            with config_errors(
+                project.flags.config_path, "learning_config.gradn_config needs step and stddev"
+            ):
                 noise = GradientNoise(model.optimizer, learning.gradn_config)
         optimizer = DistributedOptimizer(model.optimizer, micro_batches, after_reduction=noise)
         optimizer.build(model.trainable_weights)
@@ -65,7 +69,7 @@ class Updater:
         ordering_counter()
         self._has_updated = False
         self._scales_loss = keras_compat.inner_optimizer(optimizer) is not optimizer
-        with config_errors(project.flags, "learning_config.gwn_config"):
+        with config_errors(project.flags.config_path, "learning_config.gwn_config"):
             self._weight_noise = WeightNoise(model, learning.gwn_config)
         self._is_local = self.program.is_one_program
         self._statistics = [x.value for x in batch_norm.moving_statistics(model)]
@@ -79,14 +83,15 @@ class Updater:
     def dry_run(self, batch: Batch) -> None:
         """Traces or compiles for this batch's shape, and leaves the model unchanged."""
         statistics = self._read_statistics()
-        self.program.run(batch, key_of(0))
+        self.program.run(batch)
         self._write_statistics(statistics)
 
     def update(self, step: Step, position: Sequence[int]) -> Loss:
         """Returns all ranks' loss, which is empty after a skip. `position` keys the randomness."""
         statistics = self._read_statistics()
         counts, figures = [], []
-        with stopwatch.phase("compute"), self._weight_noise.added():
+        phase = "compute" if self._has_updated else "preparation"  # The first has the tracing.
+        with stopwatch.phase(phase), self._weight_noise.added():
             for number, (micro_batch, batch) in enumerate(step):
                 clips = len(micro_batch.clips)
                 untouched = self._read_statistics() if self._is_local and not clips else None
@@ -112,23 +117,12 @@ class Updater:
             self._write_statistics(statistics)
             self._skip(step)
             return Loss()
-        with stopwatch.phase("communication"):
+        with stopwatch.phase("communication" if self._has_updated else phase):
             self._add(outcome.gradients, tf.constant(clips), tf.constant(True))
         if not self._has_updated:
             self._has_updated = True
             return_freed_memory()  # What optimising the graphs took.
         return loss
-
-    def evaluate(self, step: Step) -> Loss:
-        """Returns the loss of this rank's clips only."""
-        losses = []
-        with stopwatch.phase("compute"):
-            for micro_batch, batch in step:
-                if clips := len(micro_batch.clips):
-                    losses.append(
-                        Loss(float(self._evaluation.run(batch, key_of(0)).loss) * clips, clips)
-                    )
-            return Loss().plus(*losses)
 
     def average_statistics(self) -> None:
         """Averages the moving statistics of batch norm layers that saw only one rank's clips."""
@@ -149,7 +143,7 @@ class Updater:
     def _suspects(self, step: Step) -> Iterable[tuple[int, bool]]:
         """Finds the bad clips in inference mode, since batch norm spreads one's NaN to all."""
         for micro_batch, batch in step:
-            losses = self._evaluation.run(batch, key_of(0)).clip_losses
+            losses = self.evaluation.run(batch).clip_losses
             yield from zip(map(int, micro_batch.clips), ~np.isfinite(losses))
 
     @tf.function(autograph=False)

@@ -18,9 +18,8 @@ from hvd_rasa.frameworks.asr.step.lattice import Paths, paths_through, real_node
 from hvd_rasa.frameworks.asr.step.stock_parts import is_stock, keeps_methods
 from hvd_rasa.util.patching import replaced
 
-# The logits in a chunk. A CPU wants them in its cache, and a GPU wants few kernels.
-_LOGITS_ON_CPU, _LOGITS_ON_GPU = 1 << 19, 1 << 25
-_MOST_NODES_ON_CPU = 1024
+# The most logits and nodes in a chunk. A CPU wants them in its cache, and a GPU wants few kernels.
+_CHUNK_ON_CPU, _CHUNK_ON_GPU = (1 << 19, 1 << 10), (1 << 25, 1 << 14)
 # Every path visits each frame and each label, so a node less likely than this is lost in the
 # rounding of their sums.
 _UNLIKELY = 1e-7
@@ -55,34 +54,33 @@ def can_fuse(model: BaseModel) -> bool:
     )
 
 
+def deferring_logits(joint: TransducerJoint) -> ContextManager[None]:
+    """Meanwhile, the model's `logits` are the two tensors that its joint would merge."""
+
+    def project(inputs: Sequence[tf.Tensor], training: bool = False) -> Sequence[tf.Tensor]:
+        encoded, predicted = inputs
+        return (
+            joint.ffn_enc(encoded) if joint.prejoint_encoder_linear else encoded,
+            joint.ffn_pred(predicted) if joint.prejoint_prediction_linear else predicted,
+        )
+
+    return replaced(joint, "call", project)
+
+
 class FusedJoint:
     def __init__(self, joint: TransducerJoint, on_cpu: bool, xla: bool) -> None:
         self._joint, vocabulary = joint, joint.ffn_out.units
         layers = [joint.ffn, joint.ffn_out] if joint.postjoint_linear else [joint.ffn_out]
         self._variables = [x.value for layer in layers for x in (layer.kernel, layer.bias)]
-        on_cpus = min(_LOGITS_ON_CPU // vocabulary, _MOST_NODES_ON_CPU)
-        self._nodes = max(64, on_cpus if on_cpu else _LOGITS_ON_GPU // vocabulary)
+        logits, most_nodes = _CHUNK_ON_CPU if on_cpu else _CHUNK_ON_GPU
+        self._nodes = max(64, min(logits // vocabulary, most_nodes))
         # Outside XLA, a GPU would have to send the number of likely nodes to the host.
         self._skips_unlikely = on_cpu or xla
-        self._passes = [
-            tf.function(each, autograph=False, jit_compile=True) if xla else each
-            for each in (self._forward, self._backward)
-        ]
-
-    def deferring_logits(self) -> ContextManager[None]:
-        """Meanwhile, the model's `logits` are the two tensors that its joint would merge."""
-        joint = self._joint
-
-        def project(inputs: Sequence[tf.Tensor], training: bool = False) -> Sequence[tf.Tensor]:
-            encoded, predicted = inputs
-            return (
-                joint.ffn_enc(encoded) if joint.prejoint_encoder_linear else encoded,
-                joint.ffn_pred(predicted) if joint.prejoint_prediction_linear else predicted,
-            )
-
-        return replaced(joint, "call", project)
+        compiled = tf.function(autograph=False, jit_compile=True) if xla else lambda x: x
+        self._passes = compiled(self._forward), compiled(self._backward)
 
     def losses(self, targets: TrainLabel, outputs: TrainOutput) -> tf.Tensor:
+        """`outputs` are those of `deferring_logits`."""
         forward, backward = self._passes
         labels = tf.pad(tf.cast(targets.labels, tf.int64), [[0, 0], [0, 1]])
         sizes = labels, outputs.logits_length, targets.labels_length

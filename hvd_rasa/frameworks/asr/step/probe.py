@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from typing import Any, Callable
 
 import keras
@@ -9,25 +10,28 @@ import numpy as np
 import tensorflow as tf
 from tensorflow_asr.schemas import TrainInput, TrainOutput
 
+from hvd_rasa.frameworks.asr.step.joint import can_fuse, deferring_logits
 from hvd_rasa.util.patching import Patch, installed
 
 # Seconds and labels of the trial clips, which determine the memory model's four coefficients.
 _TRIALS = ((0.64, 8), (1.28, 8), (1.92, 8), (0.64, 24))
 # Copies that a backward pass keeps of a layer's output, and that a loss adds of the logits.
 _KEPT_BY_LAYER, _KEPT_BY_LOSS = 3, 6
+_BYTES_FOR_A_NODE = 200  # Of a lattice whose logits are not kept.
 
 
 class Probe:
     def __init__(self, model: keras.Model) -> None:
-        self._model = model
+        self._model, self._is_fused = model, can_fuse(model)
         rate = model.feature_extraction.sample_rate
         self._shortest = int(_TRIALS[0][0] * rate)
         samples = np.array([int(seconds * rate) for seconds, _ in _TRIALS])
         labels = np.array([labels for _, labels in _TRIALS])
         sizes, outputs = zip(*map(self._measure, samples, labels))
         self._coefficients = np.linalg.solve(self._terms(samples, labels), sizes).clip(0)
-        self.vocabulary: int = outputs[0].logits.shape[-1]
-        self._is_ctc = outputs[0].logits.shape.rank == 3
+        logits = outputs[0].logits
+        self.vocabulary: int = model.joint_net.ffn_out.units if self._is_fused else logits.shape[-1]
+        self._is_ctc = not self._is_fused and logits.shape.rank == 3
         frames = [int(output.logits_length[0]) for output in outputs]
         self._frames_per_sample = (frames[2] - frames[0]) / (samples[2] - samples[0])
         self._first_frames = frames[0] - samples[0] * self._frames_per_sample
@@ -70,7 +74,10 @@ class Probe:
 
         audio, predictions = tf.zeros([1, samples]), tf.ones([1, labels + 1], tf.int32)
         inputs = TrainInput(audio, tf.shape(audio)[1:], predictions, tf.shape(predictions)[1:])
-        with installed([Patch(keras.layers.Layer, "__call__", record)]):
+        joint = deferring_logits(self._model.joint_net) if self._is_fused else nullcontext()
+        with joint, installed([Patch(keras.layers.Layer, "__call__", record)]):
             outputs = self._model(inputs, training=False)
         size = _KEPT_BY_LAYER * sum(x.shape.num_elements() * x.dtype.size for x in seen.values())
+        if self._is_fused:
+            return size + _BYTES_FOR_A_NODE * int(outputs.logits_length[0]) * (labels + 1), outputs
         return size + _KEPT_BY_LOSS * 4 * outputs.logits.shape.num_elements(), outputs

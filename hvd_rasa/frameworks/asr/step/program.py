@@ -13,22 +13,23 @@ from typing import Callable, Iterator, NamedTuple
 
 import numpy as np
 import tensorflow as tf
-from tensorflow_asr.schemas import TrainInput, TrainLabel, TrainOutput
+from tensorflow_asr.schemas import PredictInput, TrainInput, TrainLabel, TrainOutput
 
-from hvd_rasa.cluster.job import current_job
 from hvd_rasa.data_parallel.batch_norm import normalising_locally
 from hvd_rasa.data_parallel.losses.weighting import micro_batch_weight
-from hvd_rasa.data_parallel.randomness import Draws
+from hvd_rasa.data_parallel.randomness import Draws, key_of
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.frameworks.asr.conformer.encoder import Encoder, Frames, is_supported
 from hvd_rasa.frameworks.asr.data.corpus import Batch
 from hvd_rasa.frameworks.asr.step import front_end
-from hvd_rasa.frameworks.asr.step.joint import FusedJoint, can_fuse
+from hvd_rasa.frameworks.asr.step.joint import FusedJoint, can_fuse, deferring_logits
 from hvd_rasa.frameworks.asr.step.losses import clip_losses
 from hvd_rasa.frameworks.asr.step.penalties import penalties_of
 from hvd_rasa.frameworks.asr.step.prediction import plain_lstms, with_inputs_at_once
 from hvd_rasa.keras_compat import WEIGHT_PENALTIES
 from hvd_rasa.util.patching import installed, replaced
+
+_ANY_KEY = key_of(0)
 
 
 class Inputs(NamedTuple):
@@ -46,9 +47,10 @@ class Outcome(NamedTuple):
 
 
 class Program:
-    def __init__(self, model: tf.keras.Model, training: bool, xla: bool, blank_labels: bool):
+    def __init__(
+        self, model: tf.keras.Model, training: bool, xla: bool, blank_labels: bool, on_cpu: bool
+    ) -> None:
         self._model, self._training, self._xla, self._draws = model, training, xla, Draws()
-        on_cpu = current_job().device.gpu is None
         self._encoder = Encoder(model, xla) if is_supported(model) else None
         self.is_one_program = xla and not self._encoder
         self._joint = FusedJoint(model.joint_net, on_cpu, xla) if can_fuse(model) else None
@@ -63,8 +65,9 @@ class Program:
             and not self.is_one_program
         )
         self._traced: dict[object, Callable[[Inputs], Outcome]] = {}
+        self._decoder: Callable[[Inputs], tf.Tensor] | None = None
 
-    def run(self, batch: Batch, key: np.ndarray) -> Outcome:
+    def run(self, batch: Batch, key: np.ndarray = _ANY_KEY) -> Outcome:
         inputs = self.inputs_for(batch, key)
         try:
             return self.function_for(inputs)(inputs)
@@ -76,7 +79,14 @@ class Program:
                 "replace that operation with one that has static shapes and no strings."
             ) from error
 
-    def inputs_for(self, batch: Batch, key: np.ndarray) -> Inputs:
+    def decode(self, batch: Batch) -> np.ndarray:
+        """The tokens of the model's own greedy search."""
+        inputs = self.inputs_for(batch)
+        if not self._decoder:
+            self._decoder = tf.function(self._decode, [self._signature(inputs)], autograph=False)
+        return self._decoder(inputs).numpy()
+
+    def inputs_for(self, batch: Batch, key: np.ndarray = _ANY_KEY) -> Inputs:
         front, sound = self._model.feature_extraction, None
         if self._skips_silence:
             sound = front_end.sound_in(front, batch.audio_lengths, int(batch.width))
@@ -139,25 +149,39 @@ class Program:
             count = tf.math.count_nonzero(batch.present, dtype=tf.float32)
             return tf.math.divide_no_nan(tf.reduce_sum(by_clip[-1]), count)
 
-        with self._savings(given), replaced(model, "tfasr_loss", mean_loss):
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._encoding(given))
+            stack.enter_context(replaced(model, "tfasr_loss", mean_loss))
+            stack.enter_context(replaced(model, WEIGHT_PENALTIES, lambda: penalties_of(model)))
+            if self._joint:
+                stack.enter_context(deferring_logits(model.joint_net))
+                stack.enter_context(with_inputs_at_once(self._lstms))
             outputs = model(inputs, training=self._training)
             targets = TrainLabel(batch.labels, batch.label_lengths)
             loss = model.tfasr_compute_loss(inputs, targets, outputs, training=self._training)
         return Outcome(loss, by_clip[0] if by_clip else tf.where(batch.present, loss, 0.0))
 
+    def _decode(self, given: Inputs) -> tf.Tensor:
+        model, batch = self._model, given.batch
+        starts = (
+            model.get_initial_tokens,
+            model.get_initial_encoder_states,
+            model.get_initial_decoder_states,
+        )
+        rows = tf.shape(batch.audio)[0]
+        inputs = PredictInput(batch.audio, batch.audio_lengths, *(make(rows) for make in starts))
+        with self._encoding(given):
+            return model.recognize(inputs=inputs).tokens
+
     @contextlib.contextmanager
-    def _savings(self, inputs: Inputs) -> Iterator[None]:
-        model = self._model
+    def _encoding(self, inputs: Inputs) -> Iterator[None]:
+        """Has the model's front end and encoder work by the plans in `inputs`."""
         with contextlib.ExitStack() as stack:
-            stack.enter_context(replaced(model, WEIGHT_PENALTIES, lambda: penalties_of(model)))
             if inputs.sound:
-                patch = front_end.skipping_silence(model.feature_extraction, inputs.sound)
+                patch = front_end.skipping_silence(self._model.feature_extraction, inputs.sound)
                 stack.enter_context(installed([patch]))
             if self._encoder and inputs.frames:
                 stack.enter_context(self._encoder.standing_in(inputs.frames, inputs.key))
-            if self._joint:
-                stack.enter_context(self._joint.deferring_logits())
-                stack.enter_context(with_inputs_at_once(self._lstms))
             yield
 
 
