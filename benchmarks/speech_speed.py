@@ -1,6 +1,6 @@
 """Stock TensorFlowASR and hvd-rasa on the same two cores. docs/benchmarks.md has the method.
 
-launch/with-env asr python -m benchmarks.speech_speed AN4 OUT [CASE...]
+launch/with-env asr python -m benchmarks.speech_speed DATA OUT CASE...
 """
 
 from __future__ import annotations
@@ -11,89 +11,147 @@ import os
 import re
 import statistics
 import sys
+import time
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Sequence
 
 from benchmarks.runs import copy_project, watch
 
-# Stock TensorFlowASR, with a clock on each update.
-_TIMED_STOCK = """
-import json, time, keras
+# Stock TensorFlowASR with another seed, and with a clock on each update.
+_STOCK = """
+import functools, os, time, keras
 from tensorflow_asr import callbacks, scripts
+from tensorflow_asr.utils import env_util
 class Clock(keras.callbacks.Callback):
     def on_epoch_begin(self, epoch, logs=None): self.start = time.perf_counter()
-    def on_train_batch_end(self, batch, logs=None): self.end = time.perf_counter()
+    def on_train_batch_end(self, batch, logs=None):
+        self.end = time.perf_counter()
+        if not batch: print("batch 1/", flush=True)
     def on_epoch_end(self, epoch, logs=None):
         with open("epochs.jsonl", "a") as file: print(self.end - self.start, file=file)
 deserialize = callbacks.deserialize
 callbacks.deserialize = lambda config: [Clock(), *deserialize(config)]
+env_util.setup_seed = functools.partial(env_util.setup_seed, int(os.environ["SEED"]))
 scripts.main()
 """
-_GLOBAL_BATCH = 16
-_CASES = ("ctc", "transducer", "accuracy")
+# Neither side has a setting for the seed.
+_OURS_WITH_SEED = """
+import os, sys, hvd_rasa
+hvd_rasa.init()
+from hvd_rasa.frameworks.asr import command, project
+project.SEED = int(os.environ["SEED"])
+command.run_command(sys.argv[1:])
+"""
+_STOCKS_SEED = 42
+_GLOBAL_BATCHES = {"ctc": 16, "transducer": 16, "long-clips": 4}
+_CASES = (*_GLOBAL_BATCHES, "accuracy")
 
 
-def flags(head: str) -> list[str]:
-    return f"--config-path {head}.yml.j2 --repodir . --datadir . --dataset-type slice".split()
+@dataclass
+class Figures:
+    steady_epoch: float
+    first_update: float
+    memory: int
 
 
-def train(
-    data: Path, folder: Path, head: str, ranks: int, epochs: int, every: int = 1, **settings: str
-) -> float:
-    """Returns the seconds of a steady epoch, on one clip in `every`. No `ranks` means stock."""
-    copy_project(data, folder, [])
-    header, *lines = (folder / "train.tsv").read_text().splitlines(keepends=True)
-    (folder / "train.tsv").write_text("".join([header, *lines[::every]]))
-    ours = ["horovodrun", "-np", str(ranks), "tensorflow_asr"]
-    program = ours if ranks else [sys.executable, "-c", _TIMED_STOCK]
-    cores = ",".join(map(str, sorted(os.sched_getaffinity(0))[:2]))
-    options = f"--modeldir model --device-type cpu --bs {_GLOBAL_BATCH // max(ranks, 1)}".split()
-    command = ["taskset", "-c", cores, *program, "train", *flags(head), *options]
-    settings["HVD_RASA_REPORT"] = "report.json"
-    measured = watch([*command, "--epochs", str(epochs)], folder, **settings)
-    if ranks:
-        report = json.loads((folder / "report.json").read_text())
-        times = report["ranks"][0]["components"]["conformer"]["epoch_seconds"]
-    else:
-        times = list(map(float, (folder / "epochs.jsonl").read_text().split()))
-    steady = statistics.mean(times[1:])
-    print(
-        f"  {folder.name}: {measured.seconds:.0f} s, first epoch {times[0]:.1f} s",
-        f"steady epoch {steady:.1f} s, {measured.memory / 2**30:.2f} GiB",
-        *re.findall(r"padding [\d.]+%", (folder / "log.txt").read_text()),
-        sep=", ",
-        flush=True,
-    )
-    return steady
+@dataclass
+class Runs:
+    data: Path
+    config: str
+    global_batch: int
+    epochs: int
+    every: int = 1  # Only one clip in so many is used.
 
+    @property
+    def flags(self) -> list[str]:
+        folders = "--repodir . --datadir . --dataset-type slice"
+        return f"--config-path {self.config}.yml.j2 {folders}".split()
 
-def accuracy(data: Path, folder: Path) -> None:
-    train(data, folder, "ctc", 2, 20)
-    scoring = ["--h5", "model/checkpoints/20.weights.h5", "--outputdir", "scores", "--bs", "10"]
-    watch(["tensorflow_asr", "test", *flags("ctc"), *scoring], folder)
-    print((folder / "log.txt").read_text().rpartition("Results:")[2])
+    def train(self, folder: Path, ranks: int, seed: int = _STOCKS_SEED) -> Figures:
+        """No `ranks` means stock."""
+        copy_project(self.data, folder, [])
+        header, *lines = (folder / "train.tsv").read_text().splitlines(keepends=True)
+        (folder / "train.tsv").write_text("".join([header, *lines[:: self.every]]))
+        program = [sys.executable, "-c", _OURS_WITH_SEED if ranks else _STOCK]
+        if ranks:
+            ours = ["tensorflow_asr"] if seed == _STOCKS_SEED else program
+            program = ["horovodrun", "-np", str(ranks), *ours]
+        cores = ",".join(map(str, sorted(os.sched_getaffinity(0))[:2]))
+        options = f"--bs {self.global_batch // max(ranks, 1)} --epochs {self.epochs}".split()
+        command = ["taskset", "-c", cores, *program, "train", *self.flags, *options]
+        command += ["--modeldir", "model", "--device-type", "cpu"]
+        start, first_update = time.perf_counter(), []
+
+        def note_first_update() -> bool:
+            if not first_update and "batch 1/" in (folder / "log.txt").read_text():
+                first_update.append(time.perf_counter() - start)
+            return False
+
+        settings = {"SEED": str(seed), "HVD_RASA_REPORT": "report.json"}
+        measured = watch(command, folder, note_first_update, **settings)
+        if ranks:
+            report = json.loads((folder / "report.json").read_text())
+            times = report["ranks"][0]["components"]["conformer"]["epoch_seconds"]
+        else:
+            times = list(map(float, (folder / "epochs.jsonl").read_text().split()))
+        figures = Figures(statistics.mean(times[1:]), first_update[0], measured.memory)
+        print(
+            f"  {folder.name}: first update after {figures.first_update:.0f} s",
+            f"steady epoch {figures.steady_epoch:.1f} s, {figures.memory / 2**30:.2f} GiB",
+            sep=", ",
+            flush=True,
+        )
+        return figures
+
+    def compare_speed(self, folder: Path) -> None:
+        ours, stock = self.train(folder, 2), self.train(Path(f"{folder}-stock"), 0)
+        print(
+            f"{folder.name}: steady epoch {stock.steady_epoch / ours.steady_epoch:.2f}x",
+            f"memory {ours.memory / stock.memory:.2f} of stock's",
+            f"time to the first update {ours.first_update / stock.first_update:.2f} of stock's",
+            sep=", ",
+            flush=True,
+        )
+
+    def compare_errors(self, out: Path, seeds: Sequence[int], sides: Sequence[int]) -> None:
+        weights = f"model/checkpoints/{self.epochs:02}.weights.h5"
+        scoring = ["--h5", weights, "--outputdir", "scores", "--bs", "10"]
+        for ranks in sides:
+            for seed in seeds:
+                folder = out / f"{ranks or 'stock'}-seed-{seed}"
+                self.train(folder, ranks, seed)
+                watch(["tensorflow_asr", "test", *self.flags, *scoring], folder)
+                log = (folder / "log.txt").read_text()
+                words, characters = re.findall(r"greedy +\| +([\d.]+) +\| +([\d.]+)", log)[0]
+                rates = f"characters {float(characters):.1%}, words {float(words):.1%}"
+                print(f"{folder.name}: {rates}", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="the folder of AN4's manifests and configs")
+    parser.add_argument("data", type=Path, help="the folder of the manifests and configs")
     parser.add_argument("out", type=Path, help="where the data is copied")
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of: {', '.join(_CASES)}")
     parser.add_argument("--epochs", type=int, default=3, help="of which the first is not counted")
     parser.add_argument("--every", type=int, default=1, help="times only one clip in so many")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[_STOCKS_SEED, 1, 2])
+    parser.add_argument(
+        "--ranks", type=int, nargs="+", default=[2, 0], help="for accuracy; 0 is stock"
+    )
     arguments = parser.parse_args()
     if unknown := set(arguments.cases) - set(_CASES):
         parser.error(f"no such case: {', '.join(unknown)}")
     data, out = arguments.data, arguments.out.absolute()
-    for case in arguments.cases or _CASES:
+    for case in arguments.cases or ["ctc", "transducer", "accuracy"]:
         if case == "accuracy":
-            accuracy(data, out / case)
-            continue
-        length = arguments.epochs, arguments.every
-        ours = train(data, out / case, case, 2, *length)
-        stock = train(data, out / f"{case}-stock", case, 0, *length)
-        bucketed = train(data, out / f"{case}-buckets", case, 2, *length, HVD_RASA_BUCKETS="64")
-        ratios = f"{stock / ours:.2f}, and {stock / bucketed:.2f} with buckets"
-        print(f"{case}, steady epoch: {ratios} (target: 3)", flush=True)
+            Runs(data, "ctc", 16, 20).compare_errors(out, arguments.seeds, arguments.ranks)
+        else:
+            config, length = (
+                case.replace("long-clips", "transducer"),
+                (arguments.epochs, arguments.every),
+            )
+            Runs(data, config, _GLOBAL_BATCHES[case], *length).compare_speed(out / case)
 
 
 if __name__ == "__main__":

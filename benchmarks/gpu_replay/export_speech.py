@@ -55,7 +55,8 @@ def export(project: Project, with_baseline: bool) -> Bundle:
 
     def update(gradient: tf.Tensor) -> tf.Tensor:
         model.optimizer.apply(layout.split(gradient), weights)
-        return model.optimizer.iterations.value.read_value()
+        # The fused Adam takes only handles, and the exporter must see the variables.
+        return [variable.value.read_value() for variable in model.optimizer.variables][0]
 
     def baseline(audio: tf.Tensor) -> tf.Tensor:
         labels, lengths = tf.constant(batch.labels), tf.constant(batch.label_lengths)

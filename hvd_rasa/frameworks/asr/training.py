@@ -75,6 +75,8 @@ def _run(project: Project, epochs: Epochs, hooks: Hooks, checkpointer: Checkpoin
     # As in stock, batch callbacks are called once for each `--spx` updates.
     group = flags.spx if project.ga_steps == 1 else 1
     loop = EpochLoop(world(), epochs, hooks, range(count), progress, checkpointer, group)
+    if progress:
+        progress.hurry()  # The first update is the end of the wait.
     with current_job().stopper.catching_signals():
         loop.run()
 

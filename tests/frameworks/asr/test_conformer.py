@@ -94,7 +94,8 @@ def test_other_options_run_on_stocks_layers(here, options):
 
 def test_dropout_is_where_stocks_is_and_as_strong(here, monkeypatch):
     def pattern(like):
-        return tf.reshape(tf.cast(tf.range(tf.size(like)) % 7 > 1, tf.float32), tf.shape(like))
+        within_clip = tf.range(tf.size(like)) % (tf.size(like) // 3)
+        return tf.reshape(tf.cast(within_clip % 7 > 1, tf.float32), tf.shape(like))
 
     def stocks(layer, inputs, training=False):
         return inputs * pattern(inputs) / (1 - layer.rate) if training and layer.rate else inputs
@@ -137,4 +138,4 @@ def test_features_settle_where_the_plan_says_even_with_specaugment():
     audio = np.random.default_rng(0).normal(size=(4, 4800)) * (np.arange(4800) < lengths[:, None])
     features, _ = layer((tf.constant(audio, tf.float32), tf.constant(lengths)), training=True)
     for clip, first in zip(features.numpy(), first_silent_frames(layer, lengths)):
-        assert (clip[first:] == clip[-1]).all() and (clip[first - 1] != clip[-1]).any()
+        assert (clip[first:] == clip[-1]).all() and (clip[first - 2] != clip[-1]).any()

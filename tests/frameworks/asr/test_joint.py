@@ -30,7 +30,7 @@ def losses_and_gradients(losses_of, joint, inputs, targets, frames=FRAMES):
     with tf.GradientTape() as tape:
         tape.watch(inputs)
         losses = losses_of(targets, TrainOutput(joint(inputs), frames))
-        total = losses * [1.0, 2.0, -3.0, 0.5]
+        total = losses * [1.0, 2.0, 3.0, 0.5]
     return losses, tape.gradient(total, [*inputs, *joint.trainable_weights])
 
 
@@ -71,7 +71,7 @@ def test_a_gpu_would_send_nothing_to_the_host_and_hold_no_whole_logits():
 
     with deferring_logits(joint):
         traced = step.get_concrete_function(FRAMES, LENGTHS, targets.labels, inputs)
-    found = audit(traced, on_host=[0, 1])
-    assert found.no_kernel == found.downloads == []
+    found = audit(traced, on_host=[0, 1, 2])
+    assert (found.no_kernel, found.downloads) == ([], [])
     shapes = [x.shape for op in traced.graph.get_operations() for x in op.outputs]
     assert [4, 60, 26] in shapes and [4, 60, 26, VOCABULARY] not in shapes

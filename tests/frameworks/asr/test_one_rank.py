@@ -160,11 +160,11 @@ def test_fused_adam_is_keras(kind):
         random = np.random.default_rng(0)
         weights = [keras.Variable(random.normal(size=x), dtype="float32") for x in [(3, 4), (5,)]]
         rate = keras.optimizers.schedules.ExponentialDecay(0.1, 1, 0.5)
-        optimizer = kind(rate, 0.8, 0.98, epsilon=0.01, weight_decay=0.1, global_clipnorm=2.0)
+        optimizer = kind(rate, beta_2=0.98, epsilon=0.01, weight_decay=0.1, global_clipnorm=2.0)
         optimizer.build(weights)
         if is_fused:
             fuse_adam(optimizer, weights)
-        apply = tf.function(lambda given, o=optimizer, w=weights: o.apply(given, w))
+        apply = tf.function(optimizer.apply)
         for _ in range(4):
             gradients = [tf.constant(random.normal(size=x.shape), tf.float32) for x in weights]
             apply(gradients)

@@ -14,7 +14,7 @@ from tensorflow_asr.models.base_model import BaseModel
 from tensorflow_asr.models.transducer.base_transducer import Transducer, TransducerJoint
 from tensorflow_asr.schemas import TrainLabel, TrainOutput
 
-from hvd_rasa.frameworks.asr.step.lattice import Paths, paths_through, real_nodes
+from hvd_rasa.frameworks.asr.step.lattice import Paths, first, paths_through, real_nodes
 from hvd_rasa.frameworks.asr.step.stock_parts import is_stock, keeps_methods
 from hvd_rasa.util.patching import replaced
 
@@ -82,14 +82,16 @@ class FusedJoint:
     def losses(self, targets: TrainLabel, outputs: TrainOutput) -> tf.Tensor:
         """`outputs` are those of `deferring_logits`."""
         forward, backward = self._passes
-        labels = tf.pad(tf.cast(targets.labels, tf.int64), [[0, 0], [0, 1]])
+        labels = tf.cast(tf.pad(targets.labels, [[0, 0], [0, 1]]), tf.int64)
         sizes = labels, outputs.logits_length, targets.labels_length
 
         @tf.custom_gradient
         def fused(
             encoded: tf.Tensor, predicted: tf.Tensor, *weights: tf.Tensor
         ) -> tuple[tf.Tensor, Callable[[tf.Tensor], list[tf.Tensor]]]:
-            lattice = _Lattice(encoded, predicted, weights, *sizes)
+            # Or else the tape would have the loop keep every chunk's logits.
+            given = tf.nest.map_structure(tf.stop_gradient, (encoded, predicted, weights))
+            lattice = _Lattice._make((*given, *sizes))
             paths, norms = forward(lattice)
             return paths.losses, lambda upstream: backward(lattice, paths, norms, upstream)
 
@@ -134,7 +136,7 @@ class FusedJoint:
             with tf.GradientTape() as tape:
                 tape.watch(sources)
                 hidden = self._hidden(chunk.encoded, chunk.predicted, inner)
-            listed = tf.sequence_mask(count - number * self._nodes, self._nodes, tf.float32)
+            listed = tf.cast(first(count - number * self._nodes, self._nodes), tf.float32)
             moves = tf.gather(taken, chunk.nodes) * listed[:, None]
             softmax = tf.exp(_dense(hidden, kernel, bias) - tf.gather(norms, chunk.nodes))
             flat = tf.reshape(softmax * tf.reduce_sum(moves, 1, keepdims=True), [-1])
@@ -167,7 +169,7 @@ class FusedJoint:
         flags = tf.cast(tf.reshape(marked, [-1]), tf.int64)
         size, places = tf.size(flags, tf.int64), tf.cumsum(flags, exclusive=True)
         room = size + -size % self._nodes
-        nodes = tf.math.unsorted_segment_sum(tf.range(size) * flags, places, room)
+        nodes = tf.scatter_nd(places[:, None], tf.range(size) * flags, [room])
         return tf.reshape(nodes, [-1, self._nodes]), tf.reshape(places, tf.shape(marked))
 
     def _chunk(self, lattice: _Lattice, nodes: tf.Tensor) -> _Chunk:

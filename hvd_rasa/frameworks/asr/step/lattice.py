@@ -16,10 +16,15 @@ class Paths(NamedTuple):
     by_label: tf.Tensor
 
 
+def first(counts: tf.Tensor, length: tf.Tensor | int) -> tf.Tensor:
+    """Marks the first `counts` of `length` places. In int32, a GPU would ask the host to."""
+    return tf.cast(tf.range(length), tf.int64) < tf.cast(counts, tf.int64)[..., None]
+
+
 def real_nodes(like: tf.Tensor, frames: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
     """Marks the nodes of a lattice that are not padding."""
     shape = tf.shape(like)
-    times, columns = tf.sequence_mask(frames, shape[1]), tf.sequence_mask(labels + 1, shape[2])
+    times, columns = first(frames, shape[1]), first(labels + 1, shape[2])
     return times[:, :, None] & columns[:, None, :]
 
 
@@ -33,7 +38,7 @@ def paths_through(
     )
     columns, clips, length = tf.unstack(tf.shape(blank))
     is_end = tf.transpose(real & ~real_nodes(real, frames - 1, labels), [2, 0, 1])
-    is_end &= ~tf.transpose(tf.sequence_mask(labels, columns))[:, :, None]
+    is_end &= ~tf.transpose(first(labels, columns))[:, :, None]
     never = tf.fill([1, clips, length], tf.constant(_NEVER, tf.float64))
 
     # A path that emits no label takes only blanks, so its score is a difference of these sums.
@@ -43,19 +48,30 @@ def paths_through(
     starting = tf.pad(tf.zeros([1, clips, 1], tf.float64), rest, constant_values=_NEVER)
     ending = tf.where(is_end, blank + waited, never)
 
-    def column(last: tf.Tensor, moves: tuple[tf.Tensor, tf.Tensor]) -> tf.Tensor:
-        return tf.math.cumulative_logsumexp(tf.maximum(last + moves[0], moves[1]), axis=1)
-
     # The backward variables are the forward ones of the mirrored lattice, so one loop finds both.
     steps = tf.concat([tf.concat([never, emitting[:-1]], 0), tf.reverse(emitting, [0, 2])], 1)
     entries = tf.concat([starting, tf.reverse(ending, [0, 2])], 1)
-    both = tf.scan(column, (steps, entries), tf.zeros_like(steps[0]) + _NEVER)
+    both = _sums_over_paths(steps, entries)
     before, mirrored = tf.split(both, 2, axis=1)
     after = tf.reverse(mirrored, [0, 2])
 
-    losses = -after[0, :, 0]
+    # The running sums above drop a NaN, and the caller needs it to name the clip.
+    losses = 0 * tf.reduce_sum(blank + label, [0, 2]) - after[0, :, 0]
     reached = before + losses[None, :, None]
     by_label = tf.exp(reached + emitting + tf.concat([after[1:], never], 0))
     by_blank = tf.exp(reached + after) - by_label
     taken = (tf.transpose(tf.cast(x, tf.float32), [1, 2, 0]) for x in (by_blank, by_label))
     return Paths(tf.cast(losses, tf.float32), *taken)
+
+
+def _sums_over_paths(steps: tf.Tensor, entries: tf.Tensor) -> tf.Tensor:
+    """A path comes to a node by a step from the last column or by an entry, and then waits."""
+
+    def column(at: tf.Tensor, last: tf.Tensor, found: tf.TensorArray) -> tuple[object, ...]:
+        sums = tf.math.cumulative_logsumexp(tf.maximum(last + steps[at], entries[at]), axis=1)
+        return at + 1, sums, found.write(at, sums)
+
+    columns, nothing = tf.shape(steps)[0], tf.zeros_like(steps[0]) + _NEVER
+    start = 0, nothing, tf.TensorArray(tf.float64, columns, element_shape=nothing.shape)
+    # `tf.scan` would have a GPU send each step's condition to the host.
+    return tf.while_loop(lambda at, *_: at < columns, column, start)[-1].stack()
