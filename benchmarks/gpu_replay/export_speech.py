@@ -56,7 +56,7 @@ def export(project: Project, with_baseline: bool) -> Bundle:
     def update(gradient: tf.Tensor) -> tf.Tensor:
         model.optimizer.apply(layout.split(gradient), weights)
         # The fused Adam takes only handles, and the exporter must see the variables.
-        return [variable.value.read_value() for variable in model.optimizer.variables][0]
+        return [each.value.read_value() for each in (*model.optimizer.variables, *weights)][0]
 
     def baseline(audio: tf.Tensor) -> tf.Tensor:
         labels, lengths = tf.constant(batch.labels), tf.constant(batch.label_lengths)

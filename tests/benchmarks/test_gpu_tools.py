@@ -11,16 +11,32 @@ from tests.frameworks.rasa.projects import bare_diet, diet, make_project
 from tests.ranks import CHECKOUT, run
 
 pytestmark = [pytest.mark.slow, pytest.mark.thorough]
+SPEECH = [CHECKOUT / "launch/with-env", "asr", "python"]
 
 
-def test_jax_alone_replays_an_export_and_notices_a_wrong_result(tmp_path):
+@pytest.fixture(scope="module")
+def jax_replay(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("jax")
+    # The speech environment's Python is new enough for this JAX.
+    run([*SPEECH, "-m", "venv", folder]).succeeded()
+    run([folder / "bin/python", "-m", "pip", "install", "jax==0.11.2"]).succeeded()
+    return [folder / "bin/python", "-m", "benchmarks.gpu_replay.replay"]
+
+
+def test_jax_alone_replays_a_speech_step(tmp_path, jax_replay):
+    make = "from tests.frameworks.asr.projects import make_project as make; import pathlib"
+    run([*SPEECH, "-c", f"{make}; make(pathlib.Path(), 'transducer')"], tmp_path).succeeded()
+    export = ["-m", "benchmarks.gpu_replay.export_speech", "step.npz", "config.yml", "."]
+    run([*SPEECH, *export, "--baseline"], tmp_path).succeeded()
+    output = run([*jax_replay, tmp_path / "step.npz", "--steps", 1]).succeeded().output
+    assert re.findall(r"(\S+): differs from", output) == ["passes", "update", "baseline"]
+    assert re.findall(r"(\S+): [\d.]+ ms an update", output) == ["hvd-rasa", "baseline"]
+
+
+def test_jax_alone_replays_an_export_and_notices_a_wrong_result(tmp_path, jax_replay):
     project, file = make_project(tmp_path / "project", [diet()]), tmp_path / "diet.npz"
     run([sys.executable, "-m", "benchmarks.gpu_replay.export", project, file]).succeeded()
-    # The speech environment's Python is new enough for this JAX.
-    run([CHECKOUT / "launch/with-env", "asr", "python", "-m", "venv", tmp_path / "jax"]).succeeded()
-    python = tmp_path / "jax/bin/python"
-    run([python, "-m", "pip", "install", "jax==0.11.2"]).succeeded()
-    replay = [python, "-m", "benchmarks.gpu_replay.replay", file, "--steps"]
+    replay = [*jax_replay, file, "--steps"]
 
     output = run([*replay, 1]).succeeded().output
     assert re.findall(r"(\S+): differs from", output) == ["passes", "update", "baseline"]
