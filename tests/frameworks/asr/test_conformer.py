@@ -100,7 +100,7 @@ def test_dropout_is_where_stocks_is_and_as_strong(here, monkeypatch):
     def stocks(layer, inputs, training=False):
         return inputs * pattern(inputs) / (1 - layer.rate) if training and layer.rate else inputs
 
-    monkeypatch.setattr(Dropout, "kept", lambda self, like: pattern(like))
+    monkeypatch.setattr(Dropout, "kept", lambda self, like: pattern(like) > 0)
     monkeypatch.setattr(keras.layers.Dropout, "call", stocks)
     make_project(here, clips=3, options={"encoder_dropout": 0.25})
     Training("--bs", 3).check_against_stock()

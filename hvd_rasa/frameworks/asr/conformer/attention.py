@@ -54,7 +54,7 @@ def attend(rows: tf.Tensor, weights: Mapping[str, Pair], context: Context) -> tf
     places = context.distances[:, None] * heads + np.arange(heads)[:, None, None]
     by_content, by_position = ((query + bias[:, None]) * factor for bias in weights["biases"])
     scores = tf.matmul(by_content, key, transpose_b=True)
-    scores += _position_scores(by_position, tf.gather(table, places))
+    scores += _position_scores(by_position, table, places)
     if context.barred is not None:
         scores += context.barred
     mixed = tf.matmul(tf.nn.softmax(scores), value)
@@ -63,23 +63,34 @@ def attend(rows: tf.Tensor, weights: Mapping[str, Pair], context: Context) -> tf
     return tf.reshape(tf.transpose(mixed, [0, 2, 1, 3]), [-1, heads * size])
 
 
-@tf.custom_gradient
-def _position_scores(query: tf.Tensor, position: tf.Tensor) -> tuple[tf.Tensor, Backward]:
+def _position_scores(query: tf.Tensor, table: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
+    """`places` has the rows of `table` for each clip, head and tile."""
     clips, heads, n, size = tf.unstack(tf.shape(query))
-    width = tf.shape(position)[3]
+    width = tf.shape(places)[3]
     height = width - n
     to_tiles = [[0, 0], [0, 0], [0, _TILES * height - n], [0, 0]]
-    tiles = tf.reshape(tf.pad(query, to_tiles), [clips, heads, _TILES, height, size])
-    # In rows that are one shorter, each row's scores begin one column further to the left.
-    flat = tf.reshape(tf.matmul(tiles, position, transpose_b=True), [-1, height * width])
-    skewed = tf.slice(flat, [0, height - 1], [-1, height * (width - 1)])
-    scores = tf.reshape(skewed, [clips, heads, -1, width - 1])
 
-    def backward(upstream: tf.Tensor) -> list[tf.Tensor]:
-        rows = tf.pad(upstream, [*to_tiles[:3], [0, height - 1]])
-        whole = tf.pad(tf.reshape(rows, [-1, height * (width - 1)]), [[0, 0], [height - 1, 1]])
-        whole = tf.reshape(whole, [clips, heads, _TILES, height, width])
-        of_query = tf.reshape(tf.matmul(whole, position), [clips, heads, -1, size])
-        return [tf.slice(of_query, [0] * 4, tf.shape(query)), tf.matmul(whole, tiles, True)]
+    @tf.custom_gradient
+    def forward(query: tf.Tensor, table: tf.Tensor) -> tuple[tf.Tensor, Backward]:
+        tiles = tf.reshape(tf.pad(query, to_tiles), [clips, heads, _TILES, height, size])
+        products = tf.matmul(tiles, tf.gather(table, places), transpose_b=True)
+        # In rows that are one shorter, each row's scores begin one column further to the left.
+        flat = tf.reshape(products, [-1, height * width])
+        skewed = tf.slice(flat, [0, height - 1], [-1, height * (width - 1)])
+        scores = tf.reshape(skewed, [clips, heads, -1, width - 1])
 
-    return tf.slice(scores, [0] * 4, [clips, heads, n, n]), backward
+        def backward(upstream: tf.Tensor) -> list[tf.Tensor]:
+            rows = tf.pad(upstream, [*to_tiles[:3], [0, height - 1]])
+            whole = tf.pad(tf.reshape(rows, [-1, height * (width - 1)]), [[0, 0], [height - 1, 1]])
+            whole = tf.reshape(whole, [clips, heads, _TILES, height, width])
+            with tf.control_dependencies([upstream]):  # Gathered again, so as not to be held.
+                position = tf.gather(table, places)
+            of_query = tf.reshape(tf.matmul(whole, position), [clips, heads, -1, size])
+            of_table = tf.math.unsorted_segment_sum(
+                tf.matmul(whole, tiles, True), places, tf.shape(table)[0]
+            )
+            return [tf.slice(of_query, [0] * 4, [clips, heads, n, size]), of_table]
+
+        return tf.slice(scores, [0] * 4, [clips, heads, n, n]), backward
+
+    return forward(query, table)

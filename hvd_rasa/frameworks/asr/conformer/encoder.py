@@ -13,7 +13,7 @@ from tensorflow_asr.models.layers.positional_encoding import compute_sinusoid_po
 
 from hvd_rasa.frameworks.asr.conformer.attention import Context, distances_for
 from hvd_rasa.frameworks.asr.conformer.block import DRAWS, Blocks, is_standard
-from hvd_rasa.frameworks.asr.conformer.layers import Dropout, dense
+from hvd_rasa.frameworks.asr.conformer.layers import Dropout, dense, masked
 from hvd_rasa.frameworks.asr.conformer.subsampling import Level, Subsampling, is_causal
 from hvd_rasa.frameworks.asr.data.corpus import Batch
 from hvd_rasa.frameworks.asr.step.front_end import first_silent_frames, has_stock_front_end
@@ -101,8 +101,7 @@ class Encoder:
         weights = [tf.convert_to_tensor(weight) * dropout.scale for weight in self._linear]
         rows = dense(self._subsampling(features, frames.levels, training), weights)
         rows = tf.gather(rows, tf.reshape(frames.places, [-1]))
-        if (kept := dropout.kept(rows)) is not None:
-            rows *= kept
+        rows = masked(rows, dropout.kept(rows))
         counts = tf.reshape(frames.present[:, None] * frames.within, [-1, 1])
         context = self._context(frames, rows.shape[1])
         rows = self._blocks(rows, context, counts, seed + [0, DRAWS], training)

@@ -29,13 +29,13 @@ class Dropout:
         self.scale = _LEVELS / (_LEVELS - self._dropped)
 
     def kept(self, like: tf.Tensor) -> tf.Tensor | None:
-        """Ones and zeros, or None if all are kept."""
+        """A mask, or None if all are kept."""
         if not self._dropped:
             return None
         seed, self._seed = self._seed, self._seed + [0, 1]
         if self._xla:
             draws = hashed_draws.uniform(tf.shape(like), seed)
-            return tf.cast(draws >= self._dropped / _LEVELS, tf.float32)
+            return draws >= self._dropped / _LEVELS
         size, (key, stream) = tf.size(like), (seed[:1], seed * [0, 1])
         words = tf.raw_ops.StatelessRandomUniformFullIntV2(
             shape=[(size + 3) // 4],
@@ -45,7 +45,7 @@ class Dropout:
             dtype=tf.int64,
         )
         draws = tf.reshape(tf.bitcast(words, tf.int16), [-1])[:size]
-        kept = tf.cast(draws >= self._dropped - _LEVELS // 2, tf.float32)
+        kept = draws >= self._dropped - _LEVELS // 2
         return tf.ensure_shape(tf.reshape(kept, tf.shape(like)), like.shape)
 
     def of_dense(self, rows: tf.Tensor, weights: Pair, factor: float, gain: float = 1) -> tf.Tensor:
@@ -53,8 +53,7 @@ class Dropout:
         kernel, bias = weights
         factor *= self.scale
         outputs = dense(rows, (kernel * (factor * gain), bias * factor))
-        kept = self.kept(outputs)
-        return outputs if kept is None else _masked(outputs, kept)
+        return masked(outputs, self.kept(outputs))
 
 
 def dense(rows: tf.Tensor, weights: Pair) -> tf.Tensor:
@@ -77,17 +76,22 @@ def finishing_gradients(inputs: Nest) -> Nest:
     return tf.nest.pack_sequence_as(inputs, forward(*tf.nest.flatten(inputs)))
 
 
-def _masked(rows: tf.Tensor, kept: tf.Tensor) -> tf.Tensor:
-    return tf.custom_gradient(lambda x: (x * kept, lambda upstream: upstream * kept))(rows)
+def masked(rows: tf.Tensor, kept: tf.Tensor | None) -> tf.Tensor:
+    def times_mask(values: tf.Tensor) -> tf.Tensor:
+        with tf.control_dependencies([values]):  # Until then, the mask is held in bytes.
+            return values * tf.cast(kept, tf.float32)
+
+    return rows if kept is None else tf.custom_gradient(lambda x: (times_mask(x), times_mask))(rows)
 
 
 def swish(rows: tf.Tensor, kept: tf.Tensor | None = None) -> tf.Tensor:
     @tf.custom_gradient
     def forward(x: tf.Tensor) -> tuple[tf.Tensor, Backward]:
         sigmoid = tf.sigmoid(x)
-        gate = sigmoid if kept is None else sigmoid * kept
+        ones = None if kept is None else tf.cast(kept, tf.float32)
+        gate = sigmoid if ones is None else sigmoid * ones
         # Only the slope is held for the backward pass.
-        slope = gate + tf.raw_ops.SigmoidGrad(y=sigmoid, dy=x if kept is None else x * kept)
+        slope = gate + tf.raw_ops.SigmoidGrad(y=sigmoid, dy=x if ones is None else x * ones)
         with tf.control_dependencies([slope]):
             return x * gate, lambda upstream: upstream * slope
 
