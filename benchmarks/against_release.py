@@ -49,8 +49,10 @@ def _first_step(project: str, checkout: Path, data: Path, folder: Path) -> dict[
 
 
 def _speech(checkout: Path, data: Path, folder: Path) -> dict[str, float]:
-    variables = _variables(checkout, "asr")
-    return {"steady epoch": speech_speed.train(data / "an4", folder, "ctc", 2, 3, 2, **variables)}
+    runs = speech_speed.Runs(data / "an4", "ctc", global_batch=16, epochs=3, every=2)
+    return {
+        "steady epoch": runs.train(folder, 2, variables=_variables(checkout, "asr")).steady_epoch
+    }
 
 
 def _script(

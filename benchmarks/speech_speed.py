@@ -14,7 +14,7 @@ import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Sequence
+from typing import Mapping, Sequence
 
 from benchmarks.runs import copy_project, watch
 
@@ -68,7 +68,13 @@ class Runs:
         folders = "--repodir . --datadir . --dataset-type slice"
         return f"--config-path {self.config}.yml.j2 {folders}".split()
 
-    def train(self, folder: Path, ranks: int, seed: int = _STOCKS_SEED) -> Figures:
+    def train(
+        self,
+        folder: Path,
+        ranks: int,
+        seed: int = _STOCKS_SEED,
+        variables: Mapping[str, str] | None = None,
+    ) -> Figures:
         """No `ranks` means stock."""
         copy_project(self.data, folder, [])
         header, *lines = (folder / "train.tsv").read_text().splitlines(keepends=True)
@@ -84,11 +90,13 @@ class Runs:
         start, first_update = time.perf_counter(), []
 
         def note_first_update() -> bool:
-            if not first_update and "batch 1/" in (folder / "log.txt").read_text():
+            if not first_update and re.search(
+                r"batch \d+/|epoch 1/", (folder / "log.txt").read_text()
+            ):
                 first_update.append(time.perf_counter() - start)
             return False
 
-        settings = {"SEED": str(seed), "HVD_RASA_REPORT": "report.json"}
+        settings = {"SEED": str(seed), "HVD_RASA_REPORT": "report.json", **(variables or {})}
         measured = watch(command, folder, note_first_update, **settings)
         if ranks:
             report = json.loads((folder / "report.json").read_text())

@@ -33,7 +33,7 @@ def test_every_clip_once_in_lockstep_and_within_the_budget(seed):
     counts = [sum(len(x.clips) for step in steps for x in step) for steps in zip(*epochs)]
     assert len(counts) == -(-len(sizes) // (ranks * per_rank * accumulated))
     assert max(counts) <= ranks * per_rank * accumulated
-    for clips, (rows, samples, labels), filler in parts:
+    for clips, (rows, samples, labels), filler, _ in parts:
         assert rows * footprint(samples, labels) <= budget
         assert max(1, len(clips)) <= rows
         assert (sizes[[*clips, *[filler] * (rows - len(clips))]] <= (samples, labels)).all()
@@ -55,3 +55,14 @@ def test_ranks_draw_from_one_bucket_with_little_padding_in_an_order_that_varies(
     assert len(set(batches(0)) & set(batches(1))) < len(batches(0)) / 10
     unbucketed = BucketPlan(sizes, footprint, 1e12, 2, 8, 1, static=False)
     assert plan.padding([0]) < 0.15 < 0.45 < unbucketed.padding([0])
+
+
+def test_static_widths_are_few_and_leave_stocks_width_known():
+    sizes = make_sizes(np.random.default_rng(0), 2000)
+    plans = [BucketPlan(sizes, footprint, 1e12, 1, 8, 1, static) for static in (0, 1, 3)]
+    loose, _, static = ([part for (part,) in plan.steps([0], 0)] for plan in plans)
+    assert [part.width for part in static] == [part.shape.samples for part in loose]
+    assert {part.shape for part in static} == set(plans[2].buckets[0].static_shapes)
+    assert len(plans[2].buckets[0].static_shapes) == 3
+    assert all(part.width <= part.shape.samples for part in static)
+    assert plans[0].padding([0]) < plans[2].padding([0]) < plans[1].padding([0]) - 0.1

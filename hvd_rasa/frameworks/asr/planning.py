@@ -18,6 +18,7 @@ from hvd_rasa.util.console import counted, logger, readable_size
 
 # A Conformer compiles in seconds, and any other model may take minutes for each shape.
 _CONFORMER_SHAPES = 3
+_MIXED_BUCKETS = 4  # In an update. With so many, the AN4 model was as good as without buckets.
 
 
 def make_plans(
@@ -33,10 +34,7 @@ def make_plans(
             corpus.sizes, probe.footprint, budget, ranks, project.batch_size, most_buckets, static
         )
         if use == "training" and len(plans[use].buckets) > 1 and job.world.rank == 0:
-            logger.warning(
-                "HVD_RASA_BUCKETS changes what the model learns, and can multiply its error rate. "
-                "Compare a run without it. docs/speech.md gives the causes."
-            )
+            logger.warning(_bucket_warning(project.ga_steps))
         for _, samples, labels in (bucket.shape for bucket in plans[use].buckets):
             if static and (size := probe.footprint(samples, labels)) > budget:
                 raise HvdRasaError(
@@ -45,6 +43,16 @@ def make_plans(
                     f"HVD_RASA_MEMORY_BUDGET from {readable_size(budget)}."
                 )
     return plans
+
+
+def _bucket_warning(ga_steps: int) -> str:
+    padding = "score the model with --bs 1, since it will have seen little padding"
+    if ga_steps >= _MIXED_BUCKETS:
+        return f"with HVD_RASA_BUCKETS, {padding}"
+    return (
+        "HVD_RASA_BUCKETS can multiply the error rate if an update has few buckets. Mix them with "
+        f"--ga-steps {_MIXED_BUCKETS} and a smaller --bs, and {padding}."
+    )
 
 
 def summary(use: str, corpus: Corpus, plan: BucketPlan) -> str:

@@ -176,6 +176,7 @@ def test_xla_compiles_each_bucket_once_and_before_training(tmp_path):
     launcher = [*mpirun(2), "sh", "-c", f'XLA_FLAGS="{dump}" exec "$@"', "sh"]
     done = train(launcher, tmp_path, "--jit-compile", kind="generator", HVD_RASA_BUCKETS=2)
     assert "compiling shape 2 of 2" in done.succeeded().output.partition("epoch 1/3")[0]
+    assert done.output.count("Mix them with --ga-steps 4") == 1
     assert done.output.count("batch norm cannot be synchronised inside XLA") == 1
     for rank in "01":
         assert len(list((tmp_path / "compiled" / rank).glob("*before_optimizations.txt"))) == 2
