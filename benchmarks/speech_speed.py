@@ -87,7 +87,8 @@ class Runs:
         options = f"--bs {self.global_batch // max(ranks, 1)} --epochs {self.epochs}".split()
         command = ["taskset", "-c", cores, *program, "train", *self.flags, *options]
         command += ["--modeldir", "model", "--device-type", "cpu"]
-        start, first_update = time.perf_counter(), []
+        start = time.perf_counter()
+        first_update: list[float] = []
 
         def note_first_update() -> bool:
             if not first_update and re.search(

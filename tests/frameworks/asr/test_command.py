@@ -77,8 +77,11 @@ def test_rank_0_writes_checkpoints_logs_records_and_the_report(first, folder):
 
 
 def score(launcher, folder, weights, outputdir):
+    """Unless it is deterministic, stock may write clips beside the wrong paths."""
     flags = [*FLAGS[:4], "--h5", weights, "--outputdir", outputdir, "--dataset-type", "slice"]
-    return run([*launcher, "tensorflow_asr", "test", *flags, "--bs", "2"], folder)
+    return run(
+        [*launcher, "tensorflow_asr", "test", *flags, "--bs", "2"], folder, TF_DETERMINISTIC_OPS=1
+    )
 
 
 @pytest.fixture(scope="module")

@@ -71,6 +71,8 @@ def test_update_is_stocks(here, name, xla):
     ]
     assert min(widths) < training.plan.buckets[0].shape.samples - 1000
     training.check_against_stock(int(np.argmin(widths)))
+    if not xla:
+        training.check_decoding()
 
 
 @THOROUGH

@@ -9,7 +9,6 @@ import soundfile
 import tensorflow as tf
 from tensorflow_asr.configs import Config
 from tensorflow_asr.models.transducer.conformer import Conformer
-from tensorflow_asr.schemas import TrainInput, TrainLabel
 from tensorflow_asr.utils import data_util, env_util, keras_util
 
 import hvd_rasa
@@ -54,7 +53,9 @@ def vocabulary(folder, kind):
 )
 def test_update_of_the_other_models_is_stocks(here, model, tokenizer):
     make_project(here, model, clips=3, decoder=vocabulary(here, tokenizer))
-    assert Training("--bs", 3).check_against_stock() == [3]
+    training = Training("--bs", 3)
+    assert training.check_against_stock() == [3]
+    training.check_decoding()
 
 
 def test_filler_rows_stay_out_of_batch_norm_under_xla(here):
@@ -193,15 +194,7 @@ def test_validation_scores_what_stock_decodes(here, head, capfd):
     training = Training("--bs", 3)
     model, (step,) = training.model, training.steps()
     scramble(model)
-    batch = tf.nest.map_structure(tf.constant, step[0][1])
-    inputs = TrainInput(
-        batch.audio,
-        batch.audio_lengths,
-        tf.pad(batch.labels, [[0, 0], [1, 0]]),
-        batch.label_lengths + 1,
-    )
-    data = inputs, TrainLabel(batch.labels, batch.label_lengths)
-    stock = model.predict_step(data)
+    data, stock = training.check_decoding()
     truths, guesses = (
         [x.decode() for x in model.tokenizer.detokenize(stock[name]).numpy()]
         for name in ("labels", "tokens")
@@ -212,7 +205,6 @@ def test_validation_scores_what_stock_decodes(here, head, capfd):
     validation = Validation(model, training.updater.evaluation)
     validation.add(step)
     assert validation.finish() == pytest.approx(expected, rel=1e-5)
-    np.testing.assert_array_equal(training.updater.evaluation.decode(step[0][1]), stock["tokens"])
 
     training.updater.evaluation._decoder, model.recognize = None, None
     validation.add(step)

@@ -4,6 +4,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 from tensorflow_asr import datasets
+from tensorflow_asr.schemas import TrainInput, TrainLabel
 from tensorflow_asr.utils import keras_util
 
 import hvd_rasa
@@ -72,6 +73,17 @@ class Training:
             np.testing.assert_allclose(loss.mean, stock_loss, rtol=1e-4)
         self.model.set_weights(before)
         return list(map(len, batches))
+
+    def check_decoding(self):
+        """Returns stock's input, and what stock decodes from it."""
+        ((_, batch),) = self.steps()[0]
+        given = tf.nest.map_structure(tf.constant, batch)
+        previous = tf.pad(given.labels, [[0, 0], [1, 0]])
+        inputs = TrainInput(given.audio, given.audio_lengths, previous, given.label_lengths + 1)
+        data = inputs, TrainLabel(given.labels, given.label_lengths)
+        stock = self.model.predict_step(data)
+        np.testing.assert_array_equal(self.updater.evaluation.decode(batch), stock["tokens"])
+        return data, stock
 
     def _everyones(self):
         return world().allgather("testing", self.model.get_weights())

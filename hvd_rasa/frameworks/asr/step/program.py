@@ -83,7 +83,8 @@ class Program:
         """The tokens of the model's own greedy search."""
         inputs = self.inputs_for(batch)
         if not self._decoder:
-            self._decoder = tf.function(self._decode, [self._signature(inputs)], autograph=False)
+            function = tf.function(self._decode, autograph=False)
+            self._decoder = function.get_concrete_function(self._signature(inputs))
         return self._decoder(inputs).numpy()
 
     def inputs_for(self, batch: Batch, key: np.ndarray = _ANY_KEY) -> Inputs:
