@@ -12,7 +12,7 @@ import re
 import statistics
 import sys
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Mapping, Sequence
 
@@ -45,7 +45,7 @@ command.run_command(sys.argv[1:])
 """
 _STOCKS_SEED = 42
 _GLOBAL_BATCHES = {"ctc": 16, "transducer": 16, "long-clips": 4}
-_CASES = (*_GLOBAL_BATCHES, "accuracy")
+_CASES = (*_GLOBAL_BATCHES, "accuracy", "buckets")
 
 
 @dataclass
@@ -62,6 +62,7 @@ class Runs:
     global_batch: int
     epochs: int
     every: int = 1  # Only one clip in so many is used.
+    ga_steps: int = 1
 
     @property
     def flags(self) -> list[str]:
@@ -84,7 +85,10 @@ class Runs:
             ours = ["tensorflow_asr"] if seed == _STOCKS_SEED else program
             program = ["horovodrun", "-np", str(ranks), *ours]
         cores = ",".join(map(str, sorted(os.sched_getaffinity(0))[:2]))
-        options = f"--bs {self.global_batch // max(ranks, 1)} --epochs {self.epochs}".split()
+        size = self.global_batch // max(ranks, 1) // self.ga_steps
+        options = f"--bs {size} --epochs {self.epochs}".split()
+        if self.ga_steps > 1:
+            options += ["--ga-steps", str(self.ga_steps)]
         command = ["taskset", "-c", cores, *program, "train", *self.flags, *options]
         command += ["--modeldir", "model", "--device-type", "cpu"]
         start = time.perf_counter()
@@ -124,17 +128,27 @@ class Runs:
         )
 
     def compare_errors(self, out: Path, seeds: Sequence[int], sides: Sequence[int]) -> None:
-        weights = f"model/checkpoints/{self.epochs:02}.weights.h5"
-        scoring = ["--h5", weights, "--outputdir", "scores", "--bs", "10"]
         for ranks in sides:
             for seed in seeds:
                 folder = out / f"{ranks or 'stock'}-seed-{seed}"
                 self.train(folder, ranks, seed)
-                watch(["tensorflow_asr", "test", *self.flags, *scoring], folder)
-                log = (folder / "log.txt").read_text()
-                words, characters = re.findall(r"greedy +\| +([\d.]+) +\| +([\d.]+)", log)[0]
-                rates = f"characters {float(characters):.1%}, words {float(words):.1%}"
-                print(f"{folder.name}: {rates}", flush=True)
+                self._score(folder, 10)
+
+    def compare_buckets(self, out: Path) -> None:
+        for buckets, ga_steps in (1, 1), (64, 1), (64, 4):
+            folder, runs = out / f"buckets-{buckets}-{ga_steps}", replace(self, ga_steps=ga_steps)
+            runs.train(folder, 2, variables={"HVD_RASA_BUCKETS": str(buckets)})
+            for batch_size in 10, 1:
+                self._score(folder, batch_size)
+
+    def _score(self, folder: Path, batch_size: int) -> None:
+        weights = f"model/checkpoints/{self.epochs:02}.weights.h5"
+        scoring = f"--h5 {weights} --outputdir scores-{batch_size} --bs {batch_size}".split()
+        watch(["tensorflow_asr", "test", *self.flags, *scoring], folder)
+        log = (folder / "log.txt").read_text()
+        words, characters = re.findall(r"greedy +\| +([\d.]+) +\| +([\d.]+)", log)[0]
+        rates = f"characters {float(characters):.1%}, words {float(words):.1%}"
+        print(f"{folder.name}, in batches of {batch_size}: {rates}", flush=True)
 
 
 def main() -> None:
@@ -155,6 +169,8 @@ def main() -> None:
     for case in arguments.cases or ["ctc", "transducer", "accuracy"]:
         if case == "accuracy":
             Runs(data, "ctc", 16, 20).compare_errors(out, arguments.seeds, arguments.ranks)
+        elif case == "buckets":
+            Runs(data, "ctc", 16, 20).compare_buckets(out)
         else:
             config, length = (
                 case.replace("long-clips", "transducer"),
