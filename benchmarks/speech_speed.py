@@ -146,7 +146,7 @@ class Runs:
         scoring = f"--h5 {weights} --outputdir scores-{batch_size} --bs {batch_size}".split()
         watch(["tensorflow_asr", "test", *self.flags, *scoring], folder)
         log = (folder / "log.txt").read_text()
-        words, characters = re.findall(r"greedy +\| +([\d.]+) +\| +([\d.]+)", log)[0]
+        words, characters = re.findall(r"greedy +\| +([\d.]+) +\| +([\d.]+)", log)[-1]
         rates = f"characters {float(characters):.1%}, words {float(words):.1%}"
         print(f"{folder.name}, in batches of {batch_size}: {rates}", flush=True)
 
