@@ -81,7 +81,9 @@ class Training:
         previous = tf.pad(given.labels, [[0, 0], [1, 0]])
         inputs = TrainInput(given.audio, given.audio_lengths, previous, given.label_lengths + 1)
         data = inputs, TrainLabel(given.labels, given.label_lengths)
-        stock = self.model.predict_step(data)
+        # Traced for any shape, as by stock's `test`. Run eagerly, an RNN-T fails on its own mask.
+        specs = tf.nest.map_structure(lambda x: tf.TensorSpec([None] * x.ndim, x.dtype), data)
+        stock = tf.function(self.model.predict_step, [specs], autograph=False)(data)
         np.testing.assert_array_equal(self.updater.evaluation.decode(batch), stock["tokens"])
         return data, stock
 
