@@ -160,10 +160,12 @@ def depthwise(values: tf.Tensor, kernel: tf.Tensor, before: int, xla: bool) -> t
             if xla:
                 windows = (padded[:, at : at + x.shape[1]] for at in range(taps))
                 return [of_x, tf.stack([tf.reduce_sum(w * upstream, [0, 1]) for w in windows])]
-            of_weights = tf.nn.depthwise_conv2d_backprop_filter(
-                padded[:, None], [1, taps, channels, 1], upstream[:, None], [1] * 4, "VALID"
-            )
-            return [of_x, of_weights[0, ..., 0]]
+            # With the clips as further channels, the kernel's gradient is a convolution too, and
+            # ten times as fast on a CPU as TensorFlow's own operation for it.
+            both = (tf.transpose(each, [1, 0, 2]) for each in (padded, upstream))
+            signal, window = (tf.reshape(each, [tf.shape(each)[0], -1]) for each in both)
+            by_clip = tf.reshape(convolved(signal[None], window), [taps, -1, channels])
+            return [of_x, tf.reduce_sum(by_clip, 1)]
 
         return convolved(padded, weights), backward
 

@@ -92,13 +92,12 @@ class FusedJoint:
             # Or else the tape would have the loop keep every chunk's logits.
             given = tf.nest.map_structure(tf.stop_gradient, (encoded, predicted, weights))
             lattice = _Lattice._make((*given, *sizes))
-            paths, norms = forward(lattice)
-            return paths.losses, lambda upstream: backward(lattice, paths, norms, upstream)
+            paths = forward(lattice)
+            return paths.losses, lambda upstream: backward(lattice, paths, upstream)
 
         return fused(*outputs.logits, *map(tf.convert_to_tensor, self._variables))
 
-    def _forward(self, lattice: _Lattice) -> tuple[Paths, tf.Tensor]:
-        """Also returns the logarithm of each node's softmax denominator."""
+    def _forward(self, lattice: _Lattice) -> Paths:
         real, count = _real(lattice)
         nodes, places = self._listed(real)
 
@@ -107,19 +106,16 @@ class FusedJoint:
             hidden = self._hidden(chunk.encoded, chunk.predicted, lattice.weights)
             logits = _dense(hidden, *lattice.weights[-2:])
             moves = tf.gather(tf.reshape(logits, [-1]), chunk.moves)
-            top = tf.reduce_max(logits, 1, keepdims=True)
-            norms = top + tf.math.log(tf.reduce_sum(tf.exp(logits - top), 1, keepdims=True))
-            return number + 1, found.write(number, tf.concat([moves - norms, norms], 1))
+            # A move's own softmax may underflow, but that of the likeliest token cannot.
+            top, share = (tf.reduce_max(x, 1, True) for x in (logits, tf.nn.softmax(logits)))
+            return number + 1, found.write(number, moves - top + tf.math.log(share))
 
-        start = tf.TensorArray(tf.float32, tf.shape(nodes)[0], element_shape=[self._nodes, 3])
+        start = tf.TensorArray(tf.float32, tf.shape(nodes)[0], element_shape=[self._nodes, 2])
         _, found = self._loop(score, count, start)
-        scores = tf.gather(tf.reshape(found.stack(), [-1, 3]), places)
-        blank, label, norms = tf.unstack(scores, axis=-1)
-        return paths_through(blank, label, lattice.frames, lattice.label_counts), norms
+        blank, label = tf.unstack(tf.gather(tf.reshape(found.stack(), [-1, 2]), places), axis=-1)
+        return paths_through(blank, label, lattice.frames, lattice.label_counts)
 
-    def _backward(
-        self, lattice: _Lattice, paths: Paths, norms: tf.Tensor, upstream: tf.Tensor
-    ) -> list[tf.Tensor]:
+    def _backward(self, lattice: _Lattice, paths: Paths, upstream: tf.Tensor) -> list[tf.Tensor]:
         wanted, count = _real(lattice)
         if self._skips_unlikely:
             # A NaN is kept, so that it reaches the gradient.
@@ -127,7 +123,7 @@ class FusedJoint:
             count = tf.reduce_sum(tf.cast(wanted, tf.int32))
         nodes, _ = self._listed(wanted)
         taken = tf.stack([paths.by_blank, paths.by_label], -1) * upstream[:, None, None, None]
-        taken, norms = tf.reshape(taken, [-1, 2]), tf.reshape(norms, [-1, 1])
+        taken = tf.reshape(taken, [-1, 2])
         *inner, kernel, bias = lattice.weights
 
         def add(number: tf.Tensor, sums: list[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
@@ -138,7 +134,7 @@ class FusedJoint:
                 hidden = self._hidden(chunk.encoded, chunk.predicted, inner)
             listed = tf.cast(first(count - number * self._nodes, self._nodes), tf.float32)
             moves = tf.gather(taken, chunk.nodes) * listed[:, None]
-            softmax = tf.exp(_dense(hidden, kernel, bias) - tf.gather(norms, chunk.nodes))
+            softmax = tf.nn.softmax(_dense(hidden, kernel, bias))
             flat = tf.reshape(softmax * tf.reduce_sum(moves, 1, keepdims=True), [-1])
             flat = tf.tensor_scatter_nd_sub(flat, chunk.moves[..., None], moves)
             of_logits = tf.reshape(flat, softmax.shape)
