@@ -51,6 +51,16 @@ def test_losses_and_gradients_are_stocks(on_cpu, xla, options):
     assert_close(ours[1], stocks[1])
 
 
+def test_labels_whose_softmax_underflows_have_stocks_loss():
+    joint, *given = case()
+    joint.ffn_out.bias.assign_add(tf.one_hot(0, VOCABULARY) * 200)
+    stocks, _ = losses_and_gradients(RnntLoss(0).call, joint, *given)
+    with deferring_logits(joint):
+        ours, _ = losses_and_gradients(FusedJoint(joint, True, False).losses, joint, *given)
+    assert np.isfinite(ours).all()
+    np.testing.assert_allclose(ours, stocks, rtol=1e-5)
+
+
 def test_a_nan_reaches_only_its_clips_loss():
     joint, (encoded, predicted), targets = case()
     encoded = tf.tensor_scatter_nd_update(encoded, [[2, 7, 0]], [np.nan])

@@ -125,5 +125,8 @@ def assert_close(ours, stocks):
     assert all(np.isfinite(x).all() for x in [*ours, *stocks]), "a tensor is not finite"
     overall = max((np.abs(x).max() for x in stocks), default=0)
     for number, (our, stock) in enumerate(zip(ours, stocks, strict=True)):
-        size = max(np.abs(stock).max(), overall * 1e-2)
-        np.testing.assert_allclose(our, stock, rtol=0, atol=1e-4 * size, err_msg=f"tensor {number}")
+        size = np.abs(stock).max()
+        margin = 1e-4 * max(size, overall * 1e-2)
+        # Where zero is right, the rounding errors of the two sides would add up.
+        expected = stock if size > margin else np.zeros_like(stock)
+        np.testing.assert_allclose(our, expected, rtol=0, atol=margin, err_msg=f"tensor {number}")
