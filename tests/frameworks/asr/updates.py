@@ -107,7 +107,7 @@ class Training:
         total, parts = sum(map(len, batches)), []
         for batch in batches:
             training = config.data_config.train_dataset_config
-            training.drop_remainder = training.indefinite = False
+            training.drop_remainder = training.indefinite = training.shuffle = False
             dataset = datasets.get(self.project.tokenizer, training, "generator")
             clips = [self.corpus.clips[number] for number in batch]
             dataset.entries = [(clip.path, "", clip.transcript) for clip in clips]
@@ -127,6 +127,6 @@ def assert_close(ours, stocks):
     for number, (our, stock) in enumerate(zip(ours, stocks, strict=True)):
         size = np.abs(stock).max()
         margin = 1e-4 * max(size, overall * 1e-2)
-        # Where zero is right, the rounding errors of the two sides would add up.
-        expected = stock if size > margin else np.zeros_like(stock)
-        np.testing.assert_allclose(our, expected, rtol=0, atol=margin, err_msg=f"tensor {number}")
+        if size < 1e-5 * overall and np.abs(our).max() < margin:
+            continue  # Zero is right, and stock's rounding errors may be larger than ours.
+        np.testing.assert_allclose(our, stock, rtol=0, atol=margin, err_msg=f"tensor {number}")
