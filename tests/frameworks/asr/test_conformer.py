@@ -62,15 +62,17 @@ THOROUGH = pytest.mark.thorough
     ],
 )
 def test_update_is_stocks(here, name, xla):
-    make_project(here, clips=7, options=OPTIONS[name])
+    make_project(here, clips=12, options=OPTIONS[name])
     training = Training("--bs", 3, "--jit-compile", xla)
     assert is_supported(training.model)
     # Under XLA, the shape must have room for more frames than stock's batch has.
-    widths = [
-        step[0][0].width if len(step[0][0].clips) > 1 else np.inf for step in training.steps()
+    room = training.plan.buckets[0].shape.samples
+    padding = [
+        part.width - batch.audio_lengths.min() if part.width < room - 1000 else 0
+        for ((part, batch),) in training.steps()
     ]
-    assert min(widths) < training.plan.buckets[0].shape.samples - 1000
-    training.check_against_stock(int(np.argmin(widths)))
+    assert max(padding) > 4000  # Several output frames, for which one margin must stand.
+    training.check_against_stock(int(np.argmax(padding)))
     if not xla:
         training.check_decoding()
 
