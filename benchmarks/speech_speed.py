@@ -144,7 +144,9 @@ class Runs:
     def _score(self, folder: Path, batch_size: int) -> None:
         weights = f"model/checkpoints/{self.epochs:02}.weights.h5"
         scoring = f"--h5 {weights} --outputdir scores-{batch_size} --bs {batch_size}".split()
-        watch(["tensorflow_asr", "test", *self.flags, *scoring], folder)
+        # Stock fails on a batch that has only one token.
+        launcher = ["horovodrun", "-np", "2"] if batch_size == 1 else []
+        watch([*launcher, "tensorflow_asr", "test", *self.flags, *scoring], folder)
         log = (folder / "log.txt").read_text()
         words, characters = re.findall(r"greedy +\| +([\d.]+) +\| +([\d.]+)", log)[-1]
         rates = f"characters {float(characters):.1%}, words {float(words):.1%}"

@@ -45,6 +45,7 @@ def score(flags: Mapping[str, object], batch_size: int) -> None:
             Patch(tf.data.Dataset, "map", _in_order),
             Patch(builtins, "input", _ask),
             Patch(BaseModel, "predict", share.predict),
+            Patch(PredictLogger, "on_predict_batch_end", _with_matrices),
             Patch(app_util, "evaluate_hypotheses", share.evaluate),
         ]
         with installed(patches):
@@ -113,6 +114,14 @@ class _Share:
 def _in_order(stock: Callable[..., object], *arguments: object, **options: object) -> object:
     """Stock lets clips overtake each other, and would then write them beside the wrong paths."""
     return stock(*arguments, **{**options, "deterministic": True})
+
+
+def _with_matrices(
+    stock: Callable[..., None], writer: PredictLogger, batch: int, logs: Mapping[str, object]
+) -> None:
+    """Keras makes a float of a batch that has only one token, and stock then fails on it."""
+    matrices = {name: tf.constant([[int(x)]]) for name, x in logs.items() if isinstance(x, float)}
+    stock(writer, batch, {**logs, **matrices})
 
 
 def _ask(stock: Callable[[str], str], question: str) -> str:

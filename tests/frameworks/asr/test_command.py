@@ -110,6 +110,14 @@ def test_ranks_write_stocks_scores_from_a_saved_model(stocks, folder):
     assert ours.read_text() == stock.read_text()
 
 
+def test_a_batch_of_one_token_is_scored(first, folder, tmp_path):
+    (tmp_path / "config.yml").write_text((folder / "config.yml").read_text())
+    (tmp_path / "held.tsv").write_text(f"PATH\tDURATION\tTRANSCRIPT\n{folder}/held/0.wav\t1\to\n")
+    score(mpirun(1), tmp_path, folder / "model/2.weights.h5", "out").succeeded()
+    (_, line) = (tmp_path / "out/held-2.weights.tsv").read_text().splitlines()
+    assert line.split("\t")[1] == "o"
+
+
 @pytest.mark.thorough
 def test_an_earlier_score_is_kept_if_nobody_answers(stocks, folder):
     launcher = [*mpirun(2), "sh", "-c", 'exec "$@" </dev/null', "sh"]
