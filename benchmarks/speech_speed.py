@@ -96,7 +96,7 @@ class Runs:
 
         def note_first_update() -> bool:
             if not first_update and re.search(
-                r"batch \d+/|epoch 1/", (folder / "log.txt").read_text()
+                r"batch \d+/|epoch 1/", (folder / "log.txt").read_text(errors="replace")
             ):
                 first_update.append(time.perf_counter() - start)
             return False
@@ -145,9 +145,9 @@ class Runs:
         weights = f"model/checkpoints/{self.epochs:02}.weights.h5"
         scoring = f"--h5 {weights} --outputdir scores-{batch_size} --bs {batch_size}".split()
         # Stock fails on a batch that has only one token.
-        launcher = ["horovodrun", "-np", "2"] if batch_size == 1 else []
+        launcher = ["mpirun", "-np", "2"] if batch_size == 1 else []
         watch([*launcher, "tensorflow_asr", "test", *self.flags, *scoring], folder)
-        log = (folder / "log.txt").read_text()
+        log = (folder / "log.txt").read_text(errors="replace")
         words, characters = re.findall(r"greedy +\| +([\d.]+) +\| +([\d.]+)", log)[-1]
         rates = f"characters {float(characters):.1%}, words {float(words):.1%}"
         print(f"{folder.name}, in batches of {batch_size}: {rates}", flush=True)
