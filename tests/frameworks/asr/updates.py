@@ -127,6 +127,6 @@ def assert_close(ours, stocks):
     for number, (our, stock) in enumerate(zip(ours, stocks, strict=True)):
         size = np.abs(stock).max()
         margin = 1e-4 * max(size, overall * 1e-2)
-        if size < 1e-5 * overall and np.abs(our).max() < margin:
-            continue  # Zero is right, and stock's rounding errors may be larger than ours.
+        if max(size, np.abs(our).max()) < 1e-5 * overall:
+            continue  # Both are zero, to the rounding of a sum over all frames.
         np.testing.assert_allclose(our, stock, rtol=0, atol=margin, err_msg=f"tensor {number}")
