@@ -5,8 +5,6 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
-from hvd_rasa import moved
-
 # Imported on first use, so that `import hvd_rasa` loads neither TensorFlow nor MPI.
 _HOMES = {
     "DistributedOptimizer": "data_parallel.distributed_optimizer",
@@ -37,7 +35,6 @@ _HOMES = {
     "local_size": "cluster.ranks",
     "shutdown": "cluster.ranks",
 }
-moved.install()
 
 __all__ = [*_HOMES, "callbacks"]
 

@@ -1,10 +1,9 @@
-"""What the first release (99ba99c) wrote or defined still works.
+"""What the first release (99ba99c) wrote still opens.
 
 It wrote the files in `first/`, and `expected.npz` holds what it went on to compute from each. The
 tests of Rasa and of speech open theirs.
 """
 
-import importlib
 import shutil
 from pathlib import Path
 
@@ -16,43 +15,10 @@ from tests.releases import models
 from tests.releases.models import X, Y
 
 FILES = Path(__file__).parent / "first" / ("keras-3" if KERAS_3 else "keras-2")
-MODULES = {
-    "DistributedOptimizer": "training.distributed_optimizer",
-    "HvdRasaError": "errors",
-    "LARS": "optimizers.lars",
-    "Pipeline": "stages.model",
-    "PolynomialDecayWithWarmup": "optimizers.schedules",
-    "SyncBatchNormalization": "replicas.batch_norm",
-    "broadcast": "optimizers.broadcasting",
-    "init": "cluster.ranks",
-    "local_rank": "cluster.ranks",
-    "rank": "cluster.ranks",
-    "shard": "replicas.sharded_input",
-    "size": "cluster.ranks",
-    "weighted": "replicas.weighting",
-}
-CALLBACKS = {
-    "agreement": ["Broadcast", "DriftCheck", "EarlyStopping"],
-    "metrics": ["ExactMetrics"],
-    "progress": ["Progress"],
-    "snapshots": ["Snapshots"],
-    "warmup": ["LearningRateWarmup"],
-    "writers": ["ModelCheckpoint", "TensorBoard"],
-}
 
 
 def assert_as_expected(name, outputs):
     np.testing.assert_allclose(outputs, np.load(FILES / "expected.npz")[name], atol=1e-4)
-
-
-def test_public_names_are_still_in_their_modules():
-    for name, module in MODULES.items():
-        assert getattr(importlib.import_module(f"hvd_rasa.{module}"), name) is getattr(
-            hvd_rasa, name
-        )
-    for module, names in CALLBACKS.items():
-        found = vars(importlib.import_module(f"hvd_rasa.callbacks.{module}"))
-        assert all(found[name] is getattr(hvd_rasa.callbacks, name) for name in names)
 
 
 def test_a_snapshot_resumes_with_its_callbacks_state(tmp_path, capsys):
