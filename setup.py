@@ -81,7 +81,18 @@ setup(
         bindings(),
         *(kernels(name, flags) for name, flags in INSTRUCTION_SETS.items()),
     ],
-    install_requires=["mpi4py>=3.1", "numpy", "psutil", "cloudpickle", "filelock>=3.12"],
+    install_requires=[
+        "cloudpickle",
+        "filelock>=3.12",
+        "mpi4py>=3.1",
+        # Rasa runs on Python 3.10 at most. A later Numba could make pip replace Rasa's NumPy.
+        "numba>=0.58,<0.69; python_version < '3.11'",
+        "numba>=0.59; python_version >= '3.11'",
+        "numpy",
+        "nvidia-ml-py",
+        "psutil",
+        "threadpoolctl",
+    ],
     extras_require={
         # Not required, or pip would put it over a `tensorflow-cpu` that is installed.
         "tensorflow": ["tensorflow>=2.12"],
