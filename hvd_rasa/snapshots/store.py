@@ -19,6 +19,7 @@ from hvd_rasa.snapshots.archive import Archive, LaterFormat, Unreadable, write_a
 from hvd_rasa.util.console import counted, logger, readable_size
 
 _KEPT = 2
+_COPY_SECONDS = 2  # Files that are copied together get their times in any order.
 _NO_LOCKS = (errno.ENOLCK, errno.EOPNOTSUPP)  # Some network file systems have none.
 _READ_ONLY = (errno.EACCES, errno.EPERM, errno.EROFS)
 
@@ -59,11 +60,22 @@ def digest(value: object, tracked: bool = False) -> str:
 
 class Store:
     def __init__(
-        self, folder: str | Path, name: str, identity: Identity, optional: bool = False
+        self,
+        folder: str | Path,
+        name: str,
+        identity: Identity,
+        optional: bool = False,
+        sources: Mapping[str, os.stat_result] | None = None,
     ) -> None:
-        """With `optional`, a folder that is read-only gives a warning and no snapshots."""
-        self._folder, self._name = Path(folder), name
+        """With `optional`, the folder is our default and not the user's choice. If it is
+        read-only, that gives a warning and no snapshots.
+
+        `sources` has the status of the file that a detail is read from. If an older snapshot lacks
+        that detail, it counts as changed when the file was written after the snapshot.
+        """
+        self._folder, self._name, self._sources = Path(folder), name, sources or {}
         self._identity, self._details = dict(identity.names), dict(identity.details)
+        self._owns_folder = optional or not self._folder.exists()
         self._family = re.sub(r"[^\w.]", "_", name)[:100]
         self._stem = f"{self._family}-{digest(self._identity)}"
         self._lock: filelock.BaseFileLock | None = None
@@ -122,21 +134,24 @@ class Store:
             self._lock = None
         if succeeded:
             self.keep_last(0)
-        with contextlib.suppress(OSError):
-            self._folder.rmdir()
+        if self._owns_folder:
+            with contextlib.suppress(OSError):  # Something else is in it.
+                self._folder.rmdir()
 
     def _is_own(self, path: Path) -> bool:
         try:
-            return not self._changes(Archive(path).metadata)
+            return not self._changes(path)
         except LaterFormat as problem:
             logger.warning(f"a snapshot is left alone: {problem}")
             return False
         except Unreadable:
             return True
 
-    def _changes(self, metadata: Mapping[str, Any]) -> list[str]:
+    def _changes(self, path: Path) -> list[str]:
+        metadata = Archive(path).metadata
         identity, details = metadata.get("identity", {}), metadata.get("details", {})
         return [
+            *(key for key, x in self._sources.items() if key not in details and _is_later(x, path)),
             *(key for key, mine in self._identity.items() if identity.get(key) != mine),
             *(key for key, mine in self._details.items() if details.get(key, mine) != mine),
         ]
@@ -162,7 +177,7 @@ class Store:
         others = [path for path in self._files(f"{self._family}-*") if path not in self._own]
         with contextlib.suppress(ValueError, OSError, Unreadable):
             path = max(others, key=os.path.getmtime)
-            changed = " and ".join(dict.fromkeys(self._changes(Archive(path).metadata)))
+            changed = " and ".join(dict.fromkeys(self._changes(path)))
             logger.info(f"{self._name} starts afresh: its {changed} changed since {path}")
 
 
@@ -174,6 +189,12 @@ def report_leftovers(folder: str | Path) -> None:
                 f"{Path(folder).absolute()} still holds {counted(len(sizes), 'snapshot')} of other "
                 f"runs ({readable_size(sum(sizes))}). Delete them unless you will resume those."
             )
+
+
+def _is_later(source: os.stat_result, snapshot: Path) -> bool:
+    """A file that is moved into place keeps its time of writing, but gets a new time of change."""
+    saved = snapshot.stat()
+    return source.st_ctime > saved.st_ctime or source.st_mtime > saved.st_mtime + _COPY_SECONDS
 
 
 def _number(path: Path) -> int:

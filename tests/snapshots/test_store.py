@@ -2,6 +2,7 @@ import contextlib
 import io
 import pickle
 import sys
+import time
 import zipfile
 
 import numpy as np
@@ -31,7 +32,32 @@ def test_the_last_two_are_kept_until_success(tmp_path):
     store = saved(folder, ())
     np.testing.assert_equal(store.latest(), (0, 11, {"seed": 7}, {"x": np.full(300, 11)}))
     store.close(succeeded=True)
-    assert not folder.exists()
+    assert not list(folder.iterdir())
+
+
+def test_only_a_folder_that_the_job_made_is_removed(tmp_path):
+    for folder in (tmp_path / "new", tmp_path):
+        saved(folder).close(succeeded=True)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_detail_that_a_snapshot_lacks_has_changed_if_its_file_is_later(tmp_path, capsys):
+    def latest(folder):
+        identity = Identity(IDENTITY, {"rate": "a"})
+        store = Store(tmp_path / folder, "a/model é", identity, sources={"rate": config.stat()})
+        found = store.latest()
+        store.close(succeeded=False)
+        return found
+
+    config = tmp_path / "config.yml"
+    config.write_text("before")
+    saved(tmp_path / "old").close(succeeded=False)
+    saved(tmp_path / "new", details={"rate": "a"}).close(succeeded=False)
+    assert latest("old").step == 3
+    time.sleep(0.02)  # A tick of the file system's clock.
+    config.write_text("after")
+    assert latest("old") is None and "its rate changed" in capsys.readouterr().err
+    assert latest("new").step == 3
 
 
 @pytest.mark.parametrize("torn", [False, True])

@@ -10,6 +10,7 @@ from typing import Any
 
 import rasa.core.train
 import rasa.nlu.test
+import rasa.shared.utils.io
 from rasa.core.policies.rule_policy import RulePolicy
 from rasa.core.policies.ted_policy import TEDPolicy
 from rasa.engine.runner.dask import DaskGraphRunner
@@ -79,6 +80,7 @@ def training_patches() -> list[Patch]:
         Patch(LocalModelStorage, "create_model_package", archive.create_package),
         Patch(LocalModelStorage, "create_model_package", snapshot_service.remove_all_after),
         Patch(GraphTrainer, "train", snapshot_service.note_force),
+        Patch(rasa.shared.utils.io, "read_model_configuration", snapshot_service.note_config),
         Patch(RasaModelData, "split", snapshot_service.split_alike),
         Patch(rasa.nlu.test, "cross_validate", cross_validation.cross_validate),
         Patch(rasa.nlu.test, "compare_nlu", comparison.compare_nlu),

@@ -24,6 +24,7 @@ _FOLDER = os.path.join(".rasa", "snapshots")
 class _State:
     server: Rank0Server | None = None
     starts_afresh: bool = False
+    sources: dict[str, os.stat_result] = field(default_factory=dict)  # See `Store`.
     # Each component's stores, in order, since a subclass may call `fit` more than once.
     stores: dict[str, list[Store]] = field(default_factory=dict)
 
@@ -33,7 +34,7 @@ _state = _State()  # A global, because other ranks reach it on rank 0 through `_
 
 def start() -> None:
     """A collective."""
-    _state.server = rank0_server()
+    _state.server, _state.sources = rank0_server(), {}
 
 
 def close() -> None:
@@ -68,6 +69,12 @@ def keep_output(key: str, pickled: bytes) -> None:
 def kept_output(key: str) -> bytes | None:
     assert _state.server
     return _state.server.call(_read_output, key)
+
+
+def note_config(stock: Stock, path: str) -> object:
+    """Wraps `read_model_configuration`, which is first called before Rasa rewrites the file."""
+    _state.sources.setdefault("config", os.stat(path))
+    return stock(path)
 
 
 def note_force(stock: Stock, *args: object, **kwargs: object) -> object:
@@ -128,7 +135,7 @@ def _open(name: str, identity: Identity) -> Snapshot | None:
     for store in earlier:
         store.close(succeeded=False)
     details = {**identity.details, "place among the component's fits": str(len(earlier))}
-    store = Store(_folder(), name, Identity(identity.names, details), optional=not chosen)
+    store = Store(_folder(), name, Identity(identity.names, details), not chosen, _state.sources)
     earlier.append(store)
     return None if _state.starts_afresh and not is_restart() else store.latest()
 

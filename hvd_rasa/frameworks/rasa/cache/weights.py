@@ -33,8 +33,8 @@ class CachedWeights:
         is_plain = fit.movable and fit.component in (DIETClassifier, ResponseSelector)
         if not (self._cache and is_plain):
             return False
-        identity, tags = identity_of(fit), [x.num_tags for x in fit.model._entity_tag_specs]
-        about = [fit.task.name, identity.names, identity.details, tags, rasa.__version__]
+        identity = identity_of(fit)
+        about = [fit.task.name, identity.names, identity.details, rasa.__version__]
         self._key = f"hvd-rasa weights {_VERSION} {digest(about)}"
         found = self._cache.get_cached_output_fingerprint(self._key)
         if not found or snapshot_service.starts_afresh():

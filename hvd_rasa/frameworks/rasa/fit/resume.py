@@ -129,7 +129,10 @@ def identity_of(fit: Fit) -> Identity:
     }
     # The name leaves out what the config holds, since Keras tracks it, and must stay as released.
     details = {"config": digest(model.config, tracked=True), "code": digest(code)}
-    return Identity(names, {**details, **callback_digests(fit.callbacks)})
+    # An entity that only another model's examples have still widens a layer of this one.
+    tags = [spec.num_tags for spec in getattr(model, "_entity_tag_specs", None) or ()]
+    details["entity tags"] = digest(tags)
+    return Identity(names, {**details, **fit.reads, **callback_digests(fit.callbacks)})
 
 
 def _checksums(value: object) -> Iterator[object]:

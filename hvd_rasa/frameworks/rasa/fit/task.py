@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pickle
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Callable, Dict, Sequence, Tuple, Union
 
 import cloudpickle
@@ -109,6 +109,8 @@ class Fit:
     outliers: list[str]
     # Lets the component go on and save the model, once that is trained.
     proceed: Callable[[], object] = lambda: None
+    # A digest of each file and variable that a user's component has read.
+    reads: dict[str, str] = field(default_factory=dict)
 
     @property
     def movable(self) -> bool:
