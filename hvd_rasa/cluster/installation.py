@@ -44,14 +44,18 @@ def package_folder(name: str) -> Path | None:
     return Path(spec.origin).parent if spec and spec.origin else None
 
 
+def horovod_frameworks() -> dict[str, str]:
+    """Returns the version of each framework that the installed Horovod was built for."""
+    if folder := package_folder("horovod"):
+        with contextlib.suppress(OSError, ValueError):
+            return json.loads((folder / "metadata.json").read_text())
+    return {}
+
+
 def horovod_fault() -> str | None:
-    folder = package_folder("horovod")
-    if not folder:
+    if not package_folder("horovod"):
         return f"Horovod is not installed. {BUILD_ADVICE}"
-    built_for = None
-    with contextlib.suppress(OSError, ValueError):
-        built_for = json.loads((folder / "metadata.json").read_text()).get("tensorflow")
-    if not built_for:
+    if not (built_for := horovod_frameworks().get("tensorflow")):
         return f"Horovod was built without TensorFlow. {BUILD_ADVICE}"
     installed = tensorflow_version()
     if installed and installed != built_for:

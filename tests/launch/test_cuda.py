@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from hvd_rasa.cli import build_horovod, toolchain
+from hvd_rasa.cli import build_horovod
 from hvd_rasa.errors import HvdRasaError
 from tests.ranks import CHECKOUT, mpirun, run
 
@@ -22,8 +22,8 @@ def script(path, text):
     [
         ("11.8", 11, True, None),
         ("12.9", None, True, None),
-        ("10.2", 12, True, "but nvcc is 10.2"),
-        ("13.0", 13, True, "but nvcc is 13.0"),
+        ("10.2", 12, True, "nvcc is release 10.2, and Horovod needs 11 to 12"),
+        ("13.0", 13, True, "nvcc is release 13.0"),
         ("12.9", 11, True, "the driver runs only CUDA 11"),
         ("11.8", 12, False, "does not accept c++ (error: unsupported GNU version)"),
     ],
@@ -35,23 +35,22 @@ def test_nvcc_must_suit_tensorflow_the_driver_and_the_compiler(
     script(
         tmp_path / "bin/nvcc", f'[ $1 = --version ] && exec echo "release {release},"\n{outcome}'
     )
-    monkeypatch.setenv("HOROVOD_CUDA_HOME", str(tmp_path))
     monkeypatch.delenv("CXX", raising=False)
-    monkeypatch.setattr(toolchain, "tensorflow_cuda", lambda: "11.8")
-    monkeypatch.setattr(toolchain, "driver_cuda", lambda: driver)
-    found = toolchain._nvcc_fault()
+    monkeypatch.setattr(build_horovod, "tensorflow_cuda", lambda: 11)
+    monkeypatch.setattr(build_horovod, "driver_cuda", lambda: driver)
+    found = build_horovod.nvcc_fault(tmp_path)
     assert fault in found if fault else found is None
 
 
 def test_nccls_headers_are_not_enough(tmp_path, monkeypatch):
     monkeypatch.setenv("HOROVOD_NCCL_HOME", str(tmp_path))
     # Another name, in case this machine has NCCL.
-    monkeypatch.setattr(toolchain, "_NCCL_LIBRARIES", ["libnccl-mock.so.2"])
+    monkeypatch.setattr(build_horovod, "_NCCL_LIBRARIES", ["libnccl-mock.so.2"])
     script(tmp_path / "include/nccl.h", "")
-    assert "library is missing" in toolchain._nccl_fault()
+    assert "library is missing" in build_horovod.nccl_fault()
     (tmp_path / "lib").mkdir()
     run(["g++", "-shared", "-xc++", "/dev/null", "-o", tmp_path / "lib/libnccl-mock.so.2"])
-    assert toolchain._nccl_fault() is None
+    assert build_horovod.nccl_fault() is None
 
 
 @pytest.mark.parametrize(
@@ -72,7 +71,7 @@ def test_only_an_automatic_build_falls_back_to_the_cpu(gpus, had_nccl, expected,
     monkeypatch.setattr(build_horovod, "visible_gpus", lambda: gpus)
     monkeypatch.setattr(build_horovod, "horovod_has_nccl", lambda: had_nccl)
     for check in ("missing_for_cpu", "missing_for_cuda"):
-        monkeypatch.setattr(toolchain, check, list)
+        monkeypatch.setattr(build_horovod, check, list)
     build_horovod.install_horovod(None)
     assert builds == expected
     with pytest.raises(HvdRasaError, match="nvcc crashed"):
@@ -120,7 +119,6 @@ def test_with_env_adds_cuda_when_it_first_meets_a_gpu(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.thorough
-@pytest.mark.skipif(not shutil.which("micromamba"), reason="micromamba fetches nvcc")
 @pytest.mark.parametrize("stack", ["rasa", "asr"])
 def test_environment_for_gpus_has_horovod_with_nccl_and_libraries_that_load(stack, tmp_path):
     source = tmp_path / "source"

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from hvd_rasa.cli import toolchain
+from hvd_rasa.cli import build_horovod
 from tests.frameworks.rasa.projects import diet, make_project, rasa, train
 from tests.ranks import CHECKOUT, mpirun, run
 
@@ -41,9 +41,9 @@ def test_build_horovod_names_all_that_is_missing(tmp_path):
     done = run(command, PATH=tmp_path, HOROVOD_CUDA_HOME=tmp_path)
     assert done.status == 1 and "Traceback" not in done.output
     assert "apt-get install g++ make openmpi-bin libopenmpi-dev" in done.output
-    assert "built for CUDA 11.8, but nvcc is missing" in done.output
-    assert "libnccl-dev" in done.output
-    assert toolchain.missing_for_cpu() == []
+    assert f"There is no nvcc in {tmp_path}/bin" in done.output
+    assert "pip install nvidia-nccl-cu12" in done.output
+    assert build_horovod.missing_for_cpu() == []
 
 
 @pytest.mark.thorough
