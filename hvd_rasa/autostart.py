@@ -12,6 +12,7 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 from typing import Sequence
 
+ON, OFF = ("1", "true", "yes", "on"), ("0", "false", "no", "off")  # The values of HVD_RASA.
 _SPEECH_MODULES = ("tensorflow_asr", "tensorflow_asr.scripts", "tensorflow_asr.scripts.train")
 
 
@@ -19,7 +20,7 @@ class _MainFinder:
     """An import hook that puts our `main` in place of the framework's, also for `python -m`."""
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if _is_turned_off():
+        if is_turned_off():
             return None
         if name == "rasa.__main__":
             uninstall()
@@ -38,7 +39,7 @@ class _TrainingFinder:
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: object = None
     ) -> ModuleSpec | None:
-        if name != "rasa.model_training" or _is_turned_off():
+        if name != "rasa.model_training" or is_turned_off():
             return None
         spec = PathFinder.find_spec(name, path)
         if spec and spec.origin:
@@ -63,8 +64,8 @@ def uninstall() -> None:
     sys.meta_path = [finder for finder in sys.meta_path if not isinstance(finder, _MainFinder)]
 
 
-def _is_turned_off() -> bool:
-    return os.environ.get("HVD_RASA", "").strip() == "0"
+def is_turned_off() -> bool:
+    return os.environ.get("HVD_RASA", "").strip().lower() in OFF
 
 
 def _entry(framework: str) -> str:

@@ -9,12 +9,11 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Callable, Mapping, TypeVar
 
+from hvd_rasa.autostart import OFF, ON
 from hvd_rasa.errors import HvdRasaError
 
 T = TypeVar("T")
 PREFIX = "HVD_RASA_"
-# Read by the start-up hook, by the tools that build environments, and by `util/notices.py`.
-_READ_ELSEWHERE = ("HVD_RASA", "HVD_RASA_CACHE", "HVD_RASA_RUN")
 
 
 @dataclass(frozen=True)
@@ -114,15 +113,29 @@ def read_settings(environment: Mapping[str, str] = os.environ) -> Settings:
     values = {}
     for name, raw in environment.items():
         text = raw.strip()
-        if name == "HVD_RASA" and text not in ("", "0", "1"):
-            raise HvdRasaError(f"HVD_RASA={raw!r} is not valid: expected 0 or 1.")
-        if not name.startswith(PREFIX) or name in _READ_ELSEWHERE or not text:
+        if name == "HVD_RASA" and text.lower() not in ("", *ON, *OFF):
+            raise HvdRasaError(f"HVD_RASA={raw!r} is not valid: expected 1, 0, true or false.")
+        if not name.startswith(PREFIX) or not text:
             continue
         if name not in known:
-            nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
-            raise HvdRasaError(f"{name} is not a setting. Did you mean {nearest}?")
+            if meant := _setting_like(name[len(PREFIX) :]):
+                raise HvdRasaError(f"{name} is not a setting. Did you mean {PREFIX}{meant}?")
+            continue
         try:
             values[known[name].name] = known[name].metadata["parse"](text)
         except ValueError as expected:
             raise HvdRasaError(f"{name}={raw!r} is not valid: expected {expected}.") from None
     return Settings(**values)
+
+
+def _setting_like(name: str) -> str | None:
+    """Finds a near miss. Other names are the user's own, or those of a Kubernetes service."""
+    known = ["CACHE", *(setting.name.upper() for setting in fields(Settings))]
+    if name in known:  # The tools that build environments read CACHE.
+        return None
+    name = name.upper()
+    # PORT and REPO are no slips for REPORT, so the lengths must be close too.
+    as_long = [x for x in known if abs(len(x) - len(name)) <= max(1, len(x) // 4)]
+    slips = difflib.get_close_matches(name, as_long, cutoff=0.78)
+    with_other_words = [x for x in known if f"_{x}_" in f"_{name}_" or x.startswith(f"{name}_")]
+    return next(iter(slips + with_other_words), None)

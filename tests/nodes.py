@@ -26,13 +26,14 @@ mount --bind "$2/hosts" /etc/hosts
 mount --bind "$2/ssh_config" /etc/ssh/ssh_config
 mount -t tmpfs tmpfs /run
 mkdir /run/sshd
-TMPDIR=$2/home/tmp exec "$3" -o "AuthorizedKeysFile=$2/key.pub" -o "SetEnv=TMPDIR=$2/home/tmp"
+export TMPDIR=$2/home/tmp HOME=$2/keys
+exec "$3" -o "AuthorizedKeysFile=$HOME/.ssh/id_ecdsa.pub" -o "SetEnv=TMPDIR=$TMPDIR"
 """
 
 
 class Nodes:
     def __init__(self, top, undo):
-        self._top, self._servers = top, {}
+        self._top, self._servers, self.key = top, {}, top / "keys/.ssh/id_ecdsa"
         self._spaces = {name: f"hvd-{name}-{uuid.uuid4().hex[:8]}" for name in ADDRESSES}
         for space in self._spaces.values():
             made = subprocess.run(["ip", "netns", "add", space], capture_output=True, text=True)
@@ -70,26 +71,29 @@ class Nodes:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(int(pid), signal.SIGKILL)
 
+    def on_alpha(self):
+        """Goes before a command that is to run there, in the project."""
+        enter = ["nsenter", "--target", self._servers["alpha"].pid, "--net", "--uts", "--mount"]
+        return [*enter, "env", "-C", self.folder("home"), f"TMPDIR={self._top}/home/tmp"]
+
     def launcher(self, name, slots, *options):
         """A command that starts `launch/NAME` on alpha, in its project."""
         where = ",".join(f"{node}:{slots}" for node in ADDRESSES)
         if name == "mpirun":
             where = self._top / "hostfile"
             where.write_text("".join(f"{node} slots={slots}\n" for node in ADDRESSES))
-        enter = ["nsenter", "--target", self._servers["alpha"].pid, "--net", "--uts", "--mount"]
-        enter += ["env", "-C", self.folder("home"), f"TMPDIR={self._top}/home/tmp"]
         options = "--interface", LINK, "--ssh-port", 2222, *options
-        return [*enter, CHECKOUT / "launch" / name, *options, where]
+        return [*self.on_alpha(), CHECKOUT / "launch" / name, *options, where]
 
     def _write_files(self):
         top = self._top
-        run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", top / "key"]).succeeded()
+        self.key.parent.mkdir(parents=True)
+        run(["ssh-keygen", "-q", "-t", "ecdsa", "-N", "", "-f", self.key]).succeeded()
         names = {"localhost": "127.0.0.1", **ADDRESSES}
         (top / "hosts").write_text("".join(f"{ip} {name}\n" for name, ip in names.items()))
-        (top / "ssh_config").write_text(
-            f"IdentityFile {top}/key\nUserKnownHostsFile {top}/known\n"
-            "StrictHostKeyChecking accept-new\nLogLevel ERROR\nBatchMode yes\n"
-        )
+        ours = f"IdentityFile {self.key}\nUserKnownHostsFile /dev/null\nBatchMode yes\n"
+        images = (CHECKOUT / "launch/image/ssh_config").read_text().replace("$HOME", f"{top}/keys")
+        (top / "ssh_config").write_text(f"ConnectionAttempts 1\n{ours}{images}")
         (top / "home").mkdir()
 
     def _boot(self, name, undo):

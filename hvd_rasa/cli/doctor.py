@@ -80,13 +80,11 @@ def examine() -> int:
 
 
 def _check_software(found: Findings) -> None:
-    for check in (read_settings, native, load_sender):
+    for check in (read_settings, launcher.refuse_unjoined_ranks, native, load_sender):
         try:
             check()
         except HvdRasaError as error:
             found.faults.append(str(error))
-    if launcher.under_gloo():
-        found.faults.append(launcher.GLOO_ADVICE)
     if not launcher.under_mpi() and not shutil.which("mpirun"):
         found.faults.append("mpirun is missing. Run: sudo apt-get install openmpi-bin")
     for name in installation.SUPPORTED_FRAMEWORKS:

@@ -15,6 +15,7 @@ from hvd_rasa.util.files import whole_file
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+_MARK = "A report of hvd-rasa"
 _COLOURS = dict(zip(PHASES, ("#e9b949", "#5ba8d9", "#2e8b57", "#a35fb5", "#d0d0d0")))
 
 
@@ -29,6 +30,8 @@ def run(arguments: argparse.Namespace) -> None:
     path, out = arguments.file, arguments.out or arguments.file.with_suffix(".png")
     if out.suffix not in (".png", ".svg", ".pdf"):
         raise HvdRasaError(f"--out {out} is not valid: expected a .png, .svg or .pdf file.")
+    if not arguments.out and out.exists() and _MARK.encode() not in out.read_bytes():
+        raise HvdRasaError(f"{out} exists, and this command did not draw it. Name a file in --out.")
     try:
         report = json.loads(path.read_bytes())
         if report["version"] != VERSION:
@@ -66,7 +69,7 @@ def _draw(report: Report, out: Path) -> None:
         axes.xaxis.get_major_locator().set_params(integer=True)
         axes.legend()
     with whole_file(out) as file:
-        figure.savefig(file, format=out.suffix[1:])
+        figure.savefig(file, format=out.suffix[1:], metadata={"Title": _MARK})
 
 
 def _draw_timeline(axes: Axes, report: Report) -> None:

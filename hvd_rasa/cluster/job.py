@@ -57,8 +57,7 @@ def current_job() -> Job:
     world, failures = Group(), FailureWatch()
     launchers = launcher.launcher_processes()
     try:
-        if launcher.under_gloo():
-            raise HvdRasaError(launcher.GLOO_ADVICE)
+        launcher.refuse_unjoined_ranks()
         pin = pin_before_mpi()
         if launcher.under_mpi():
             world, failures = _join()

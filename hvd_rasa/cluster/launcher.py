@@ -8,6 +8,8 @@ import re
 
 import psutil
 
+from hvd_rasa.autostart import is_turned_off
+from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.util.notices import supervisor
 
 # hvd_rasa.pth repeats these names, so that an unlaunched Python imports nothing of ours.
@@ -21,10 +23,6 @@ _LOCAL_RANK_VARIABLES = (
     "SLURM_LOCALID",
 )
 _LAUNCHER = re.compile(r"\b(horovodrun|mpirun|mpiexec|orterun|prterun)\b")
-GLOO_ADVICE = (
-    "Gloo is not supported: launch with `horovodrun --mpi` or `mpirun`. If Horovod lacks MPI, "
-    "run: hvd-rasa build-horovod"
-)
 
 
 def under_mpi() -> bool:
@@ -33,6 +31,23 @@ def under_mpi() -> bool:
 
 def under_gloo() -> bool:
     return bool(os.environ.get("HOROVOD_SIZE")) and not under_mpi()
+
+
+def refuse_unjoined_ranks() -> None:
+    """Each would train alone, and all would write the same files."""
+    if under_gloo():
+        raise HvdRasaError(
+            "Gloo is not supported: launch with `horovodrun --mpi` or `mpirun`. If Horovod lacks "
+            "MPI, run: hvd-rasa build-horovod"
+        )
+    tasks = os.environ.get("SLURM_STEP_NUM_TASKS") or "1"
+    # Of the tasks of `srun --pty bash`, only the first runs what the user types.
+    if tasks != "1" and not (under_mpi() or is_turned_off() or "SLURM_PTY_PORT" in os.environ):
+        raise HvdRasaError(
+            f"srun has started {tasks} tasks that nothing joins. For one job, add --mpi=pmix, or "
+            "call `hvd-rasa run` without srun. If the tasks are separate jobs, start each with "
+            "`srun -n 1`, or set HVD_RASA=0."
+        )
 
 
 def launched_ranks() -> int:

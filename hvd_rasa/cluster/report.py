@@ -11,6 +11,7 @@ import resource
 import time
 from collections import defaultdict
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Dict, Iterator, Mapping, TypedDict
 
 import psutil
@@ -145,8 +146,18 @@ def check_report_path(path: str | None) -> None:
         ) from None
     if os.path.isdir(path):
         raise HvdRasaError(f"HVD_RASA_REPORT={path} is a folder. Name a file.")
+    if os.path.exists(path) and not _is_replaceable(path):
+        raise HvdRasaError(f"HVD_RASA_REPORT={path} exists, and is no report. Name another file.")
     if not os.access(folder, os.W_OK):
         raise HvdRasaError(f"HVD_RASA_REPORT={path}: {folder} is read-only.")
+
+
+def _is_replaceable(path: str) -> bool:
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        if os.path.isfile(path):
+            text = Path(path).read_bytes()
+            return not text or {"version", "ranks"} <= set(json.loads(text))
+    return False
 
 
 def own_report() -> Report:

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple, Sequence
 
+from hvd_rasa.cluster.launcher import refuse_unjoined_ranks
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.run import capacity
 from hvd_rasa.run.attempt import Attempt, Ending
@@ -49,6 +50,7 @@ class Launch:
         self._signal = 0
 
     def run(self) -> Outcome:
+        refuse_unjoined_ranks()
         slots, ranks = self._choose_ranks()
         for restarts in range(self.max_restarts + 1):
             if self._signal:

@@ -18,6 +18,22 @@ def test_the_reports_folder_is_made_and_a_bad_path_gets_its_own_cause(tmp_path):
             check_report_path(str(tmp_path / name))
 
 
+def test_only_our_own_report_and_picture_are_replaced(tmp_path):
+    path, picture = tmp_path / "r.json", tmp_path / "r.png"
+    for text in ("language: en", '{"version": 1}', "7"):
+        path.write_text(text)
+        for name in (str(path), "/dev/null"):
+            with pytest.raises(HvdRasaError, match="is no report"):
+                check_report_path(name)
+    path.write_text(json.dumps(report_of((9, 1))))
+    check_report_path(str(path))
+    for _ in range(2):
+        report.run(Namespace(file=path, out=None))
+    picture.write_text("the user's own")
+    with pytest.raises(HvdRasaError, match="did not draw it"):
+        report.run(Namespace(file=path, out=None))
+
+
 def report_of(*by_rank, **more):
     """In the first release's form. Each rank is given as its seconds of compute and of waiting."""
 

@@ -1,7 +1,8 @@
 import pytest
 
+from hvd_rasa.autostart import is_turned_off
 from hvd_rasa.errors import HvdRasaError
-from hvd_rasa.settings import read_settings
+from hvd_rasa.settings import Settings, read_settings
 
 
 @pytest.mark.parametrize("text", ["1.5G", " 1.5 GiB\r", "1536m", "1.5gb"])
@@ -12,7 +13,7 @@ def test_sizes(text):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("HVD_RASA", "yes"),
+        ("HVD_RASA", "maybe"),
         ("HVD_RASA_MEMORY_BUDGET", "512"),
         ("HVD_RASA_MEMORY_BUDGET", "0G"),
         ("HVD_RASA_MAX_TOKENS", "0"),
@@ -25,9 +26,33 @@ def test_bad_value_is_named(name, value):
         read_settings({name: value})
 
 
-def test_misspelt_name_gets_a_suggestion():
-    with pytest.raises(HvdRasaError, match="Did you mean HVD_RASA_MEMORY_BUDGET"):
-        read_settings({"HVD_RASA_MEMORY": "1G"})
+@pytest.mark.parametrize(
+    ("name", "meant"),
+    [
+        ("MEMORY", "MEMORY_BUDGET"),
+        ("THREDS", "THREADS"),
+        ("RNAKS", "RANKS"),
+        ("NUM_RANKS", "RANKS"),
+        ("TIME_OUT", "TIMEOUT"),
+        ("SNAPSHOTS_DIR", "SNAPSHOT_DIR"),
+        ("CACHE_DIR", "CACHE"),
+        ("engine", "ENGINE"),
+    ],
+)
+def test_a_near_miss_gets_a_suggestion(name, meant):
+    with pytest.raises(HvdRasaError, match=rf"Did you mean HVD_RASA_{meant}\?"):
+        read_settings({f"HVD_RASA_{name}": "1"})
+
+
+def test_the_names_of_an_image_or_a_service_are_not_ours():
+    names = "VERSION REF TAG COMMIT DIR HOME IMAGE CACHE PORT PORT_80_TCP SERVICE_HOST REPO URL"
+    assert read_settings({f"HVD_RASA_{name}": "0.1.0" for name in names.split()}) == Settings()
+
+
+@pytest.mark.parametrize(("value", "is_off"), [("true", False), (" On", False), ("False", True)])
+def test_the_switch_takes_words_too(value, is_off, monkeypatch):
+    monkeypatch.setenv("HVD_RASA", value)
+    assert read_settings({"HVD_RASA": value}) == Settings() and is_turned_off() == is_off
 
 
 def test_only_settings_that_give_another_model_are_listed():

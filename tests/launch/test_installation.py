@@ -36,6 +36,16 @@ def test_ranks_that_mpi_does_not_join_do_not_train_alone(tmp_path):
     assert done.status != 0 and "each would train alone" in done.output
 
 
+def test_tasks_of_a_plain_srun_do_not_train_alone(tmp_path):
+    make_project(tmp_path, [diet()])
+    joins = [sys.executable, "-c", "import hvd_rasa.cluster.job as x; x.current_job()"]
+    for command in (["rasa", "train"], ["hvd-rasa", "run", "true"], joins):
+        done = run(command, tmp_path, SLURM_STEP_NUM_TASKS=8)
+        assert done.status == 1 and done.output.count("srun has started 8 tasks") == 1
+    for exempt in ({"HVD_RASA": 0}, {"SLURM_PTY_PORT": 40000}):
+        run(joins, SLURM_STEP_NUM_TASKS=8, **exempt).succeeded()
+
+
 def test_build_horovod_names_all_that_is_missing(tmp_path):
     command = [Path(sys.executable).with_name("hvd-rasa"), "build-horovod", "--device", "cuda"]
     done = run(command, PATH=tmp_path, HOROVOD_CUDA_HOME=tmp_path)

@@ -30,6 +30,18 @@ def test_doctor_times_the_link_and_names_a_node_with_other_packages(nodes):
     assert "trains" not in done.output.split()
 
 
+def test_the_images_client_refuses_a_worker_without_the_jobs_key(nodes, tmp_path):
+    login = [*nodes.on_alpha(), "ssh", "beta", "hostname"]
+    assert run(login).succeeded().output == "beta\n"
+    nodes.key.rename(tmp_path / "key")
+    try:  # The worker keeps the key that it started with, which is now another job's.
+        run(["ssh-keygen", "-q", "-t", "ecdsa", "-N", "", "-f", tmp_path / "new"]).succeeded()
+        shutil.copy(tmp_path / "new", nodes.key)
+        assert "Host key verification failed" in run(login).output
+    finally:
+        (tmp_path / "key").replace(nodes.key)
+
+
 def test_a_node_with_another_project_is_named_before_training(nodes, tmp_path):
     nodes.copy_to_both(make_project(tmp_path, [diet(name="components.SgdClassifier")]))
     beta = nodes.folder("beta")
