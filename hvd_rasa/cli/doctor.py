@@ -17,8 +17,6 @@ from hvd_rasa.cluster import installation, launcher
 from hvd_rasa.cluster.comparison import differences
 from hvd_rasa.cluster.devices import Device, claim_device, container_cores, have_own_cards
 from hvd_rasa.cluster.group import Group
-from hvd_rasa.cluster.heartbeat import load_sender
-from hvd_rasa.cluster.mpi import start_mpi
 from hvd_rasa.cluster.pinning import GPU_ADVICE, pin_before_mpi
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.kernels.library import native
@@ -53,7 +51,7 @@ def examine() -> int:
     world, library, faults = Group(), "none", []
     pin = pin_before_mpi()
     try:
-        mpi = start_mpi()
+        mpi = launcher.start_mpi()
         world = Group(mpi.COMM_WORLD)
         library = mpi.Get_library_version().split(",")[0].strip("\0\n")
     except HvdRasaError as error:
@@ -80,7 +78,7 @@ def examine() -> int:
 
 
 def _check_software(found: Findings) -> None:
-    for check in (read_settings, launcher.refuse_unjoined_ranks, native, load_sender):
+    for check in (read_settings, launcher.refuse_unjoined_ranks, native):
         try:
             check()
         except HvdRasaError as error:

@@ -2,12 +2,15 @@
 
 Long work on one rank is not a fault, however long the others wait for it. So the job ends only
 when every rank has been stuck in a single wait for the whole timeout.
+
+Ranks that are out of step inside Horovod are found sooner. Comparing labels before each of its
+calls would take a step to the host. So a rank only counts the collectives that span the whole job,
+and notes the label of the one that it is in. Rank 0 compares these turns when a rank stays in one.
 """
 
 from __future__ import annotations
 
 import contextlib
-import dis
 import enum
 import os
 import re
@@ -19,14 +22,17 @@ import traceback
 from types import FrameType
 from typing import Callable, Hashable, Iterator, NamedTuple, Sequence
 
-_BLOCKING_CALL = re.compile(
-    r"(barrier|bcast|broadcast\w*|s?send|recv|sendrecv|probe|(all)?(gather|reduce)(v|_object)?"
-    r"|scatterv?|alltoallv?|waitall)",
+import hvd_rasa
+
+# A call into C has no Python frame, so a wait that has no label is known only by its line. A socket
+# has `recv` too, and a rank that waits on one is slow and not deadlocked.
+_UNLABELLED_WAIT = re.compile(
+    r"(comm|mpi|hvd|world|_objects)[\w.]*\.(barrier|bcast|broadcast\w*|s?send|recv|sendrecv|probe"
+    r"|(all)?(gather|reduce)(v|_object)?|scatterv?|alltoallv?|waitall)\(",
     re.IGNORECASE,
 )
-# A socket or a pipe has `recv` too, and a rank that waits on one is slow and not deadlocked.
-_COMMUNICATOR = re.compile(r"comm|mpi|hvd|world|_objects", re.IGNORECASE)
-_OWN_FOLDER = os.path.dirname(os.path.dirname(__file__))
+_OWN_FOLDER = os.path.dirname(hvd_rasa.__file__)
+_CLUSTER_FOLDER = os.path.join(_OWN_FOLDER, "cluster")
 _INSTALLED = tuple(sysconfig.get_paths()[name] for name in ("stdlib", "purelib", "scripts"))
 _LONGEST_GAP = 1.0  # A wait that has not polled for this many seconds has ended.
 _IDLE_CPU = 0.2  # A process that uses less than this fraction of a core is asleep.
@@ -45,7 +51,7 @@ class Stall(NamedTuple):
 
 
 class Activity:
-    """Tracks what this rank's main thread is doing, for the heartbeat's thread to inspect."""
+    """Tracks what this rank's main thread is doing, for the control thread to inspect."""
 
     def __init__(self) -> None:
         # Horovod's waits do not poll. Each function gives the number of a call in progress, or 0.
@@ -148,16 +154,8 @@ def _cpu_wanted() -> float:
 
 
 def _is_blocking_call(frame: FrameType) -> bool:
-    """Guesses from the names on the current line, since a call into C has no Python frame."""
-    if f"{os.sep}horovod{os.sep}" in frame.f_code.co_filename:
-        return True
-    first = max(start for start, _ in dis.findlinestarts(frame.f_code) if start <= frame.f_lasti)
-    names = [
-        str(step.argval)
-        for step in dis.get_instructions(frame.f_code)
-        if first <= step.offset <= frame.f_lasti
-    ]
-    return any(map(_BLOCKING_CALL.fullmatch, names)) and any(map(_COMMUNICATOR.search, names))
+    path, line = frame.f_code.co_filename, traceback.extract_stack(frame, 1)[0].line
+    return f"{os.sep}horovod{os.sep}" in path or bool(_UNLABELLED_WAIT.search(line or ""))
 
 
 def _place(frame: FrameType) -> str:
@@ -165,7 +163,48 @@ def _place(frame: FrameType) -> str:
     stack = traceback.extract_stack(frame)
     foreign = (*_INSTALLED, _OWN_FOLDER, "<frozen")
     users = [line for line in stack if not line.filename.startswith(foreign)]
-    outer = [line for line in stack if not line.filename.startswith(os.path.dirname(__file__))]
+    outer = [line for line in stack if not line.filename.startswith(_CLUSTER_FOLDER)]
     ours = [line for line in outer if line.filename.startswith(_OWN_FOLDER)]
     line = (users or ours or stack)[-1]
     return f"in {line.name} ({line.filename}:{line.lineno})"
+
+
+class Turn(NamedTuple):
+    number: int
+    doing: str
+    in_horovod: bool
+
+
+class Turns:
+    def __init__(self) -> None:
+        # Gives the number of Horovod's calls that have begun, and the label of one in progress.
+        self.horovod: Callable[[], tuple[int, str | None]] = lambda: (0, None)
+        self._barriers: tuple[int, str | None] = (0, None)
+        self._seen: Turn | None = None
+
+    def enter_barrier(self, doing: str) -> None:
+        self._barriers = (self._barriers[0] + 1, doing)
+
+    def leave_barrier(self) -> None:
+        self._barriers = (self._barriers[0], None)
+
+    def lasting(self) -> Turn | None:
+        """Returns the current turn if the last call saw it too, so that no reading is torn."""
+        (barriers, barrier), (calls, call) = self._barriers, self.horovod()
+        doing = barrier or call
+        turn = Turn(barriers + calls, doing, not barrier) if doing else None
+        before, self._seen = self._seen, turn
+        return turn if turn == before else None
+
+
+turns = Turns()
+
+
+def find_mismatch(by_rank: Sequence[Turn | None]) -> dict[int, str] | None:
+    """Returns the labels of two ranks that differ at the same turn. Barriers compare their own."""
+    known = [(rank, turn) for rank, turn in enumerate(by_rank) if turn]
+    for rank, turn in known:
+        for other, theirs in known if turn.in_horovod else ():
+            if theirs.number == turn.number and theirs.doing != turn.doing:
+                return {rank: turn.doing, other: theirs.doing}
+    return None

@@ -1,7 +1,7 @@
-"""Any rank's failure ends every rank, with one error shown.
+"""Ends every rank, with one cause shown: at once after a failure, and after saving on a signal.
 
 A failing rank tells rank 0. Rank 0 shows the first error that it hears of, and tells all to exit.
-A thread on each rank listens, since the main thread may be deep in a computation or a collective.
+On SIGTERM or SIGUSR1, or when the launcher has gone, it first waits until all ranks have saved.
 """
 
 from __future__ import annotations
@@ -9,21 +9,23 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
+import signal
 import sys
 import threading
 import time
 import traceback
-from typing import TYPE_CHECKING, Callable, Iterator, NoReturn
+from typing import Callable, Iterator, NoReturn, Sequence
 
+import psutil
+
+from hvd_rasa.cluster.control import POLL_SECONDS, Control
+from hvd_rasa.cluster.launcher import has_ended
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.util import notices
 from hvd_rasa.util.console import logger
 
-if TYPE_CHECKING:
-    from mpi4py import MPI
-
-_POLL_SECONDS = 0.1
-_PATIENCE_SECONDS = 10
+_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)  # mpirun forwards SIGUSR1 without killing the ranks.
+_SECONDS_FOR_RANK_0, _SECONDS_TO_SAVE, _LAUNCHER_POLL_SECONDS = 10, 25, 0.5
 
 
 def describe(error: BaseException) -> str:
@@ -39,40 +41,22 @@ def describe(error: BaseException) -> str:
 
 
 class FailureWatch:
-    def __init__(self, comm: MPI.Comm | None = None) -> None:
-        """`comm` is a communicator of all ranks that nothing else uses, or None for one rank."""
+    def __init__(self, control: Control) -> None:
         self.before_exit: list[Callable[[], object]] = []
-        self._comm: MPI.Comm = comm
-        self._notices: list[MPI.Request] = []
-        self._exiting = threading.Lock()
-        self._stopped = threading.Event()
-        self._listener = threading.Thread(target=self._listen, daemon=True)
-        if comm:
-            self._listener.start()
+        self._control, self._exiting = control, threading.Lock()
+        control.on("exit", self._exit)
 
     def fail(self, message: str | None, status: int = 1, kind: str = notices.ERROR) -> NoReturn:
         """Ends the job. `message` is None if the cause has been shown already."""
-        if self._comm and self._comm.rank != 0:
-            if message:
-                message = f"on rank {self._comm.rank}: {message}"
-            self._comm.send((message, status, kind), dest=0)
-            time.sleep(_PATIENCE_SECONDS)  # Rank 0 answers long before this, unless it is stuck.
+        if rank := self._control.rank:
+            message = message and f"on rank {rank}: {message}"
+            self._control.send(0, "exit", message, status, kind)
+            time.sleep(_SECONDS_FOR_RANK_0)  # It answers long before this, unless it is stuck.
         self._exit(message, status, kind)
 
     def fail_alone(self, message: str, delay: float) -> NoReturn:
         """Exits without waiting for rank 0, which may be gone. The launcher ends the others."""
         self._exit(message, 1, notices.LOST, delay)
-
-    def stop(self) -> None:
-        """Call before MPI is finalised."""
-        self._stopped.set()
-        if self._listener.is_alive():
-            self._listener.join()
-
-    def _listen(self) -> None:
-        while not self._stopped.wait(_POLL_SECONDS):
-            if notice := self._comm.improbe():
-                self._exit(*notice.recv())
 
     def _exit(self, message: str | None, status: int, kind: str, delay: float = 0) -> NoReturn:
         self._exiting.acquire()  # Never released: a second failure waits here for the end.
@@ -85,12 +69,91 @@ class FailureWatch:
             with contextlib.suppress(Exception):
                 step()
         time.sleep(delay)
-        if self._comm and self._comm.rank == 0:
-            for rank in range(1, self._comm.size):
-                self._notices.append(self._comm.isend((None, status, kind), dest=rank))
+        if self._control.rank == 0 and self._control.peers:
+            for rank in self._control.peers:
+                self._control.send(rank, "exit", None, status, kind)
             # The launcher kills all ranks at the first exit, so let the others tidy up.
-            time.sleep(3 * _POLL_SECONDS)
+            time.sleep(6 * POLL_SECONDS)
         os._exit(status)
+
+
+class Stopper:
+    def __init__(
+        self, control: Control, failures: FailureWatch, launchers: Sequence[psutil.Process]
+    ) -> None:
+        self.signal = 0
+        self._control, self._failures, self._launchers = control, failures, launchers
+        self._cause = self._advice = ""
+        self._unsaved, self._deadline = False, 0.0
+        self._saved_ranks: set[int] = set()
+        control.on("stop", self._note)
+        control.on("saved", self._saved_ranks.add)
+        control.every(_LAUNCHER_POLL_SECONDS, self._look_for_launchers)
+        control.every(0, self._end_once_saved)
+        os.register_at_fork(after_in_child=self._forget_signals)
+
+    @contextlib.contextmanager
+    def catching_signals(self) -> Iterator[None]:
+        """Enter this on all ranks. Off the main thread, Python cannot catch the signals."""
+        self.advise("the same command again")
+        self._control.start()
+        numbers = _SIGNALS if threading.current_thread() is threading.main_thread() else ()
+        before = {number: signal.signal(number, self._catch) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    def advise(self, command: str) -> None:
+        """Sets what a stop's message tells the user to run."""
+        self._advice = f" Run {command} to go on from the last snapshot."
+
+    @contextlib.contextmanager
+    def with_unsaved_work(self) -> Iterator[None]:
+        """Within this block, a stop waits for this rank to notice `signal` and call `saved`."""
+        self._unsaved = True
+        try:
+            yield
+        finally:
+            self._unsaved = False
+
+    def saved(self) -> NoReturn:
+        self._unsaved = False
+        while True:
+            time.sleep(1)
+
+    def _note(self, cause: str, number: int) -> None:
+        if not self.signal:
+            self._cause, self.signal = cause, number
+
+    def _catch(self, number: int, frame: object) -> None:
+        self._note(f"stopped by {signal.Signals(number).name}", number)
+
+    def _forget_signals(self) -> None:
+        """Restores the defaults in a forked child, since a pool ends its workers with SIGTERM."""
+        for number in _SIGNALS:
+            if signal.getsignal(number) == self._catch:
+                signal.signal(number, signal.SIG_DFL)
+
+    def _look_for_launchers(self) -> None:
+        if any(map(has_ended, self._launchers)):
+            self._note("stopped, since the launcher has gone", signal.SIGTERM)
+
+    def _end_once_saved(self) -> None:
+        control, now = self._control, time.monotonic()
+        if not self.signal:
+            return
+        if not self._deadline:
+            self._deadline = now + _SECONDS_TO_SAVE
+            for rank in control.peers:
+                control.send(rank, "stop", self._cause, self.signal)
+        if control.rank:
+            if not (self._unsaved or self._saved_ranks):
+                self._saved_ranks.add(control.rank)
+                control.send(0, "saved", control.rank)
+        elif now > self._deadline or not (self._unsaved or set(control.peers) - self._saved_ranks):
+            self._failures.fail(f"{self._cause}.{self._advice}", 128 + self.signal, notices.STOPPED)
 
 
 @contextlib.contextmanager

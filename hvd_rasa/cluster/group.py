@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import time
 from typing import TYPE_CHECKING, Any, Callable, Sequence
@@ -36,8 +37,9 @@ def pause(waiting_since: float, doing: str = "") -> None:
 class Group:
     """Wraps an mpi4py communicator. `Group()` is this rank alone, and needs no MPI."""
 
-    def __init__(self, comm: MPI.Comm | None = None) -> None:
+    def __init__(self, comm: MPI.Comm | None = None, tag: int = 0) -> None:
         self.comm: MPI.Comm = comm
+        self._tag = tag  # Of `send` and `receive`.
         self.rank: int = comm.rank if comm else 0
         self.size: int = comm.size if comm else 1
         if comm:
@@ -45,6 +47,11 @@ class Group:
 
             # Pickle protocol 5 carries objects of over 2 GiB, and arrays without a copy.
             self._objects = pkl5.Intracomm(comm)
+
+    @functools.cached_property
+    def twin(self) -> Group:
+        """The same ranks, whose calls never meet this group's. The first use is a collective."""
+        return Group(self.comm.Dup()) if self.size > 1 else self
 
     def barrier(self) -> None:
         if self.size > 1:
@@ -95,13 +102,13 @@ class Group:
 
     def send(self, value: object, to: int) -> None:
         """Spins until `to` receives, so call it only when the receiver is known to be ready."""
-        self._objects.send(value, to)
+        self._objects.send(value, to, self._tag)
 
     def receive(self, source: int) -> Any:
         start = time.perf_counter()
-        while not self.comm.Iprobe(source):
+        while not self.comm.Iprobe(source, self._tag):
             pause(start)
-        return self._objects.recv(source=source)
+        return self._objects.recv(source=source, tag=self._tag)
 
     def subgroup(self, ranks: Sequence[int]) -> Group:
         """A collective of this whole group. Only `ranks` may use the result."""

@@ -12,13 +12,12 @@ from typing import Callable
 from hvd_rasa.cluster import installation, launcher
 from hvd_rasa.cluster.allocator import keep_freed_memory
 from hvd_rasa.cluster.comparison import require_alike
+from hvd_rasa.cluster.control import Control
 from hvd_rasa.cluster.devices import Device, claim_device, unusable_gpus
-from hvd_rasa.cluster.failure import FailureWatch
+from hvd_rasa.cluster.failure import FailureWatch, Stopper
 from hvd_rasa.cluster.group import Group
 from hvd_rasa.cluster.heartbeat import Heartbeat
-from hvd_rasa.cluster.mpi import start_mpi
 from hvd_rasa.cluster.pinning import pin_before_mpi
-from hvd_rasa.cluster.stopping import Stopper
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.settings import Settings, read_settings
 from hvd_rasa.util.console import logger
@@ -30,6 +29,7 @@ class Job:
     node: Group  # The ranks that share this rank's memory.
     devices: list[Device]  # By rank.
     settings: Settings
+    control: Control
     failures: FailureWatch
     stopper: Stopper
     # Called at exit, once every rank has ended without an error.
@@ -54,25 +54,29 @@ class Job:
 @functools.lru_cache(maxsize=None)
 def current_job() -> Job:
     """The first call joins the job, and every rank must make it. Unlaunched, there is one rank."""
-    world, failures = Group(), FailureWatch()
+    world, control = Group(), Control()
+    failures = FailureWatch(control)
     launchers = launcher.launcher_processes()
     try:
         launcher.refuse_unjoined_ranks()
         pin = pin_before_mpi()
-        if launcher.under_mpi():
-            world, failures = _join()
+        if launcher.under_mpi() and (everyone := launcher.start_mpi().COMM_WORLD).size > 1:
+            world, control = Group(everyone.Dup()), Control(everyone.Dup())
+            failures = FailureWatch(control)
+        stopper = Stopper(control, failures, launchers)
+        if control.peers or launchers:
+            control.start()
         # Rank 0's settings hold everywhere: mpirun does not pass variables to other nodes.
         settings = world.broadcast(read_settings() if world.rank == 0 else None)
         node = world.on_this_node()
         devices = world.allgather(claim_device(node, settings.threads, pin))
         if world.rank == 0 and (warning := unusable_gpus(devices)):
             logger.warning(warning)
-        stopper = Stopper(world.comm.Dup() if world.comm else None, failures, launchers)
-        job = Job(world, node, devices, settings, failures, stopper)
+        job = Job(world, node, devices, settings, control, failures, stopper)
         atexit.register(_run_after_success, job)
         if world.size > 1:
             _check_installations(job)
-            heartbeat = Heartbeat(world.comm.Dup(), job.node_names, settings.timeout, failures)
+            heartbeat = Heartbeat(control, job.node_names, settings.timeout, failures)
             atexit.register(heartbeat.stop)
             # This runs first at exit, so an early rank still watches for failures while it waits.
             atexit.register(world.barrier)
@@ -109,12 +113,3 @@ def _check_installations(job: Job) -> None:
         if fault:
             raise HvdRasaError(f"On {node}, {fault}")
     require_alike("packages", job.node_names, versions)
-
-
-def _join() -> tuple[Group, FailureWatch]:
-    everyone = start_mpi().COMM_WORLD
-    if everyone.size == 1:
-        return Group(), FailureWatch()
-    failures, world = FailureWatch(everyone.Dup()), Group(everyone.Dup())
-    atexit.register(failures.stop)
-    return world, failures

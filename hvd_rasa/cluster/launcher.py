@@ -1,10 +1,11 @@
-"""Finds out how this process was launched, from its environment and parents, without MPI."""
+"""Finds out how this process was launched, from its environment and parents, and starts MPI."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import re
+from types import ModuleType
 
 import psutil
 
@@ -91,3 +92,25 @@ def has_ended(process: psutil.Process) -> bool:
         return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def start_mpi() -> ModuleType:
+    """Returns mpi4py's MPI module, whose import starts MPI."""
+    # Open MPI cannot tell when horovodrun puts more ranks on a node than it has cores.
+    os.environ.setdefault("OMPI_MCA_mpi_yield_when_idle", "1")
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        raise HvdRasaError(
+            f"mpi4py cannot load an MPI library ({str(error).splitlines()[0]}). Install Open MPI "
+            "(sudo apt-get install openmpi-bin), and run: pip install --force-reinstall mpi4py"
+        ) from None
+    if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
+        raise HvdRasaError("This MPI library was built without MPI_THREAD_MULTIPLE. Use Open MPI.")
+    if MPI.COMM_WORLD.size < launched_ranks():
+        raise HvdRasaError(
+            f"The launcher started {launched_ranks()} ranks, but MPI did not join them, "
+            f"and each would train alone. Use the mpirun of {MPI.get_vendor()[0]}, which is the "
+            "library that mpi4py loaded."
+        )
+    return MPI

@@ -6,8 +6,8 @@ from typing import Any, Callable
 
 import numpy as np
 
+from hvd_rasa.cluster.deadlock import turns
 from hvd_rasa.cluster.group import Group
-from hvd_rasa.cluster.turns import turns
 from hvd_rasa.errors import HvdRasaError
 
 OUT_OF_STEP_REMEDY = (
@@ -35,7 +35,7 @@ class Lockstep:
     def __init__(self, group: Group) -> None:
         """All ranks of `group` must construct this together."""
         self.rank, self.size = group.rank, group.size
-        self._group = Group(group.comm.Dup()) if group.size > 1 else group
+        self._group = group.twin
         self.comm = self._group.comm
         self._takes_turns = group.size > 1 and group.spans_job()
 

@@ -2,57 +2,46 @@
 
 from __future__ import annotations
 
-import atexit
 import functools
 import threading
 from typing import Callable, TypeVar
 
+from hvd_rasa.cluster.control import Tag
 from hvd_rasa.cluster.deadlock import activity
 from hvd_rasa.cluster.failure import describe
 from hvd_rasa.cluster.group import Group
 from hvd_rasa.cluster.job import current_job
 
 T = TypeVar("T")
-_POLL_SECONDS = 0.05
 
 
 class Rank0Server:
     def __init__(self) -> None:
-        """All ranks must construct this together."""
-        world = current_job().world
-        self._group = Group(world.comm.Dup()) if world.size > 1 else world
-        self._ended = threading.Event()
-        self._server = threading.Thread(target=self._serve, daemon=True)
-        if world.size > 1 and world.rank == 0:
-            self._server.start()
-            atexit.register(self._end)
+        self._control, self._serving = current_job().control, threading.Lock()
+        self._channel = Group(self._control.comm, Tag.CALL)
+        self._control.on("call", self._start_serving)
 
     def call(self, function: Callable[..., T], *arguments: object) -> T:
-        if self._group.rank == 0:
+        if self._control.rank == 0:
             return function(*arguments)
-        self._group.send((function, arguments), 0)
-        return self._group.receive(0)
+        self._control.send(0, "call", self._control.rank)
+        self._channel.send((function, arguments), 0)
+        return self._channel.receive(0)
 
-    def _serve(self) -> None:
-        from mpi4py import MPI
+    def _start_serving(self, rank: int) -> None:
+        """A call may take long, and the control thread must go on listening."""
+        threading.Thread(target=self._serve, args=[rank]).start()
 
-        status = MPI.Status()
-        while not self._ended.wait(_POLL_SECONDS):
-            while self._group.comm.Iprobe(status=status):
-                function, arguments = self._group.receive(status.source)
-                try:
-                    with activity.serving():
-                        self._group.send(function(*arguments), status.source)
-                except Exception as error:
-                    current_job().failures.fail(describe(error))
-                del arguments
-
-    def _end(self) -> None:
-        self._ended.set()
-        self._server.join()
+    def _serve(self, rank: int) -> None:
+        with self._serving, activity.serving():
+            try:
+                function, arguments = self._channel.receive(rank)
+                self._channel.send(function(*arguments), rank)
+            except Exception as error:
+                current_job().failures.fail(describe(error))
 
 
 @functools.lru_cache(maxsize=None)
 def rank0_server() -> Rank0Server:
-    """All ranks must make the first call together."""
+    """Rank 0 serves once it has called this."""
     return Rank0Server()

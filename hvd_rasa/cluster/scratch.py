@@ -48,5 +48,7 @@ def use_scratch_folder(failures: FailureWatch) -> None:
                 os.remove(file)
 
     signal.signal(signal.SIGVTALRM, lambda *_: threading.Event().wait())
-    install([Patch(tempfile, "mkdtemp", make_folder), Patch(tempfile, "NamedTemporaryFile", make_file)])
+    install(
+        [Patch(tempfile, "mkdtemp", make_folder), Patch(tempfile, "NamedTemporaryFile", make_file)]
+    )
     failures.before_exit.append(remove)

@@ -5,13 +5,13 @@ Rank 0 knows what is taken. Who does a piece thus varies between runs, so its re
 
 from __future__ import annotations
 
-import functools
 import time
 import uuid
 from dataclasses import dataclass, field
 from typing import Callable, Generic, Hashable, Iterator, Optional, Sequence, TypeVar
 
-from hvd_rasa.cluster.group import Group, pause, wait_for
+from hvd_rasa.cluster.control import Tag
+from hvd_rasa.cluster.group import pause, wait_for
 from hvd_rasa.cluster.job import current_job
 from hvd_rasa.cluster.rank0_server import rank0_server
 from hvd_rasa.cluster.report import stopwatch
@@ -36,9 +36,8 @@ _maps: dict[str, _Map] = {}
 
 
 def start() -> None:
-    """A collective, which must come before anything else here."""
+    """Rank 0 must call this before another rank can claim anything."""
     rank0_server()
-    _notices()
 
 
 def claims(queue: str, keys: Sequence[Key]) -> Iterator[Key]:
@@ -51,9 +50,9 @@ def map_with_help(
     function: Callable[[Item], Result], helper: Helper[Item, Result], items: Sequence[Item]
 ) -> list[Result]:
     """For rank 0. Ranks that are in `help_until_all_wait`, or come to it, take some `items`."""
-    queue, notices = uuid.uuid4().hex, _notices()
+    queue, control = uuid.uuid4().hex, current_job().control
     work = _maps[queue] = _Map(helper, items)
-    sent = [notices.comm.isend(queue, rank) for rank in range(1, notices.size)]
+    sent = [control.comm.isend(queue, rank, Tag.HELP) for rank in control.peers]
     for index in claims(queue, range(len(items))):
         work.results[index] = function(items[index])
     with stopwatch.phase("waiting"):
@@ -67,20 +66,14 @@ def map_with_help(
 
 def help_until_all_wait() -> None:
     """A barrier of the whole job, in which ranks work for `map_with_help`."""
-    notices = _notices()
-    barrier, since = notices.comm.Ibarrier(), time.perf_counter()
-    while (asked := notices.comm.Iprobe(0)) or not barrier.Test():
+    comm = current_job().control.comm
+    barrier, since = comm.Ibarrier(), time.perf_counter()
+    while (asked := comm.Iprobe(0, Tag.HELP)) or not barrier.Test():
         if asked:
             with stopwatch.phase("preparation"):
-                _help(notices.comm.recv(source=0))
+                _help(comm.recv(source=0, tag=Tag.HELP))
             since = time.perf_counter()
         pause(since)
-
-
-@functools.lru_cache(maxsize=None)
-def _notices() -> Group:
-    world = current_job().world
-    return Group(world.comm.Dup()) if world.size > 1 else world
 
 
 def _help(queue: str) -> None:

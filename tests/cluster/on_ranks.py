@@ -36,10 +36,10 @@ for node in (job.node, two_nodes):
     assert shared["large"].sum() == (1 << 23) * ((1 << 24) - 1) and shared["none"].size == 0
     assert private_memory() - before < 1 << 24, "a rank holds its own copy"
 
-from hvd_rasa.cluster.backend import MpiBackend, Sharded
+from hvd_rasa.cluster.backend import MpiBackend, Sharded, hops_of
 from hvd_rasa.cluster.lockstep import Lockstep
-from hvd_rasa.cluster.routes import hops_of
 
+assert Lockstep(world).comm is Lockstep(world).comm is not world.comm
 for nodes, in_bfloat16 in [("aaa", False), ("aba", False), ("aab", True), ("abc", False)]:
     backend = MpiBackend(Lockstep(world))
     backend._stages = hops_of(world.rank, nodes)

@@ -7,9 +7,9 @@ import horovod.tensorflow as hvd
 import pytest
 import tensorflow as tf
 
-from hvd_rasa.cluster import backend, horovod_calls
+from hvd_rasa.cluster import backend
+from hvd_rasa.cluster.deadlock import Turn, Turns, find_mismatch
 from hvd_rasa.cluster.devices import Device
-from hvd_rasa.cluster.turns import Turn, Turns, find_mismatch
 from hvd_rasa.settings import Settings
 from tests.ranks import mpirun, run
 
@@ -24,10 +24,9 @@ def backend_on(monkeypatch):
         devices = [Device("node", 1, 1, card and "0", card) for card in cards]
         settings = Settings(transport=transport)
         job = SimpleNamespace(devices=devices, world=TWO_RANKS, settings=settings)
-        for module in (backend, horovod_calls):
-            monkeypatch.setattr(module, "current_job", lambda: job)
-            monkeypatch.setattr(module, "horovod", lambda: hvd)
-        monkeypatch.setattr(backend, "horovod_calls", horovod_calls.HorovodCalls)
+        monkeypatch.setattr(backend, "current_job", lambda: job)
+        monkeypatch.setattr(backend, "horovod", lambda: hvd)
+        monkeypatch.setattr(backend, "horovod_calls", backend.HorovodCalls)
         return backend.backend_for(TWO_RANKS)
 
     return make

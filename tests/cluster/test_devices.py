@@ -171,7 +171,7 @@ def test_the_gpu_is_pinned_and_tried_before_mpi_starts(monkeypatch):
     monkeypatch.setattr(
         pinning, "_try_gpu", lambda: tried.append(os.environ["CUDA_VISIBLE_DEVICES"])
     )
-    monkeypatch.setattr(job, "_join", join)
+    monkeypatch.setattr(launcher, "start_mpi", join)
     with pytest.raises(InterruptedError) as caught:
         job.current_job.__wrapped__()
     assert caught.value.args == (["1"], "1")

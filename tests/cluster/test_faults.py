@@ -114,13 +114,14 @@ own_barrier() if hvd_rasa.rank() else our_barrier()
 
 
 @pytest.mark.parametrize("kind", DEADLOCKS)
-def test_a_deadlock_is_named_with_where_each_rank_waits(kind):
-    command = [*mpirun(2), sys.executable, "-c", JOINS + DEADLOCKS[kind] + PARTS]
+def test_a_deadlock_is_named_with_where_each_rank_waits(kind, tmp_path):
+    (tmp_path / "job.py").write_text(JOINS + DEADLOCKS[kind] + PARTS)
+    command = [*mpirun(2), sys.executable, tmp_path / "job.py"]
     done = run(command, HVD_RASA_TIMEOUT=3, HVD_RASA_TRANSPORT="horovod")
     assert done.status != 0 and done.output.count("deadlock: the ranks have waited") == 1
-    assert re.search(r"rank 0: .*in our_barrier \(<string>:", done.output)
+    assert re.search(r"rank 0: .*in our_barrier \(.*job.py:", done.output)
     # The drift check goes by the clock, so rank 1 may wait in it before it reaches Horovod.
-    assert re.search(r"rank 1: .*in own_barrier \(<string>:", done.output)
+    assert re.search(r"rank 1: .*in own_barrier \(.*job.py:", done.output)
 
 
 WORKS_THEN_SLEEPS = """

@@ -1,40 +1,30 @@
 import ctypes
 import os
-import sys
+import threading
 
-import pytest
+from hvd_rasa.cluster.heartbeat import native_loop
 
-from hvd_rasa import HvdRasaError
-from hvd_rasa.cluster.heartbeat import load_sender
-
-# The signatures of MPI_Send and MPI_Iprobe.
-_INT, _ADDRESS = ctypes.c_int, ctypes.c_size_t
-SEND = ctypes.CFUNCTYPE(_INT, _ADDRESS, _INT, _ADDRESS, _INT, _INT, _ADDRESS)
-PROBE = ctypes.CFUNCTYPE(_INT, _INT, _INT, _ADDRESS, _ADDRESS, _ADDRESS)
+LIBC = ctypes.CDLL(None)
 
 
-def address(function):
-    return ctypes.cast(function, ctypes.c_void_p).value
+def test_a_native_loop_repeats_its_calls_until_the_last_is_positive():
+    seen, answers = [], iter([0, -1, 1])
+    note = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_size_t, ctypes.c_int)(
+        lambda *arguments: seen.append(arguments) or 1
+    )
+    ask = ctypes.CFUNCTYPE(ctypes.c_int)(lambda: next(answers))
+    native_loop([(note, 2**63, 0), (note, 7, 3), (ask,)])()
+    assert seen == [(2**63, 0), (7, 3)] * 3
 
 
-def test_each_rank_gets_heartbeats_until_they_are_stopped():
-    (stopped, stop), sent = os.pipe(), []
-
-    @SEND
-    def send(buffer, size, byte_type, rank, tag, comm):
-        sent.append((byte_type, rank, comm))
-        if len(sent) == 6:
-            os.write(stop, b".")
-        return 0
-
-    probe = PROBE(lambda *_: 0)
-    load_sender()(address(send), address(probe), 2**63, 7, [3, 5], 1, stopped)
-    os.close(stopped)
-    os.close(stop)
-    assert sent == [(7, 3, 2**63), (7, 5, 2**63)] * 3
-
-
-def test_a_missing_extension_gets_its_remedy(monkeypatch):
-    monkeypatch.setitem(sys.modules, "hvd_rasa.cluster._heartbeat", None)
-    with pytest.raises(HvdRasaError, match="install hvd-rasa again"):
-        load_sender()
+def test_it_runs_while_another_thread_holds_the_gil():
+    (gate, open_gate), (beats, beat) = os.pipe(), os.pipe()
+    byte = ctypes.create_string_buffer(1)
+    waiting = [(LIBC.write, beat, byte, 1), (LIBC.read, gate, byte, 1)]
+    thread = threading.Thread(target=native_loop([*waiting, (LIBC.write, beat, byte, 1)]))
+    thread.start()
+    os.read(beats, 1)
+    holding = ctypes.PyDLL(None)
+    holding.write(open_gate, byte, 1)
+    assert holding.poll((ctypes.c_int * 2)(beats, 1), 1, 60_000) == 1
+    thread.join()

@@ -4,10 +4,11 @@ from tests.ranks import run
 
 STILL_WRITING = """
 import itertools, pathlib, tempfile, threading
+from hvd_rasa.cluster.control import Control
 from hvd_rasa.cluster.failure import FailureWatch
 from hvd_rasa.cluster.scratch import use_scratch_folder
 
-failures = FailureWatch()
+failures = FailureWatch(Control())
 use_scratch_folder(failures)
 pathlib.Path(tempfile.gettempdir(), "kept.cache").touch()
 tempfile.mkdtemp(prefix="kept."), tempfile.NamedTemporaryFile(prefix="kept.", delete=False)

@@ -69,7 +69,7 @@ def test_only_an_automatic_build_falls_back_to_the_cpu(gpus, had_nccl, expected,
     monkeypatch.delenv("HOROVOD_GPU_OPERATIONS", raising=False)
     monkeypatch.setattr(build_horovod, "_install", install)
     monkeypatch.setattr(build_horovod, "visible_gpus", lambda: gpus)
-    monkeypatch.setattr(build_horovod, "horovod_has_nccl", lambda: had_nccl)
+    monkeypatch.setattr(build_horovod.installation, "horovod_has_nccl", lambda: had_nccl)
     for check in ("missing_for_cpu", "missing_for_cuda"):
         monkeypatch.setattr(build_horovod, check, list)
     build_horovod.install_horovod(None)

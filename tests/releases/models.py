@@ -1,4 +1,4 @@
-"""The models behind the files beside this one. Changing them would make those files another job's."""
+"""The models behind the stored files. Changing them would make those files another job's."""
 
 import numpy as np
 import tensorflow as tf
