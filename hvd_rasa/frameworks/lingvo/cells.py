@@ -57,8 +57,9 @@ class Cells:
                 return Outputs(list(done.args[0]))
         loss, tokens = metrics["loss"]
         is_sum = self._task.params.train.sum_loss_across_tokens_in_batch
-        self.metrics = list(metrics)
-        return Outputs([summed_metrics(metrics)], loss if is_sum else loss * tokens, tokens)
+        self.metrics, total = list(metrics), loss if is_sum else loss * tokens
+        mean = tf.math.divide_no_nan(total, tokens)
+        return Outputs([summed_metrics({**metrics, "loss": (mean, tokens)})], total, tokens)
 
 
 def _keyed_seed(stock: object, *arguments: object, **options: object) -> tf.Tensor:

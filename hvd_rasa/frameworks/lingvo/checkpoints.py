@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+import errno
 import itertools
+import math
 import os
 import tempfile
 from pathlib import Path
-from typing import Callable
+from typing import Callable, Iterator
 
+import filelock
 import numpy as np
 import tensorflow as tf
 from lingvo.core import base_model, checkpointer
@@ -22,12 +26,26 @@ from hvd_rasa.snapshots.store import Snapshot
 _POSITION = "hvd_rasa/input_position"
 
 
-def find_latest(folder: Path) -> tuple[str | None, Position]:
-    """Makes the folder if need be. Returns its last checkpoint, and where the input was then."""
+@contextlib.contextmanager
+def claim(folder: Path) -> Iterator[None]:
+    """Makes and locks the folder. Two jobs would overwrite and delete each other's checkpoints."""
+    lock = filelock.FileLock(folder / ".hvd-rasa-training", blocking=False)
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except filelock.Timeout:
+        raise HvdRasaError(f"Another job is training in --logdir {folder.parent}.") from None
     except OSError as error:
-        raise HvdRasaError(f"--logdir {folder.parent} cannot be used: {error.strerror}.") from None
+        if error.errno not in (errno.ENOLCK, errno.EOPNOTSUPP):  # Some network file systems.
+            raise HvdRasaError(
+                f"--logdir {folder.parent} cannot be used: {error.strerror}."
+            ) from None
+    yield
+    lock.release()
+
+
+def find_latest(folder: Path) -> tuple[str | None, Position]:
+    """Returns the folder's last checkpoint, and where the input was then."""
     path = tf.train.latest_checkpoint(str(folder))
     if path and (file := tf.train.load_checkpoint(path)).has_tensor(_POSITION):
         return path, Position(*file.get_tensor(_POSITION).tolist())
@@ -47,7 +65,6 @@ class Checkpoints:
         self._model, self._position = model, position
         self._variables = checkpointer._GetSaveableVariablesDict([model])
         self._folder, self._everyone = folder, everyone
-        self._kept = model.params.train.save_max_to_keep
 
     def load(self, path: str) -> None:
         read = None
@@ -84,12 +101,30 @@ class Checkpoints:
         self._update_checkpoint_state(name)
 
     def _update_checkpoint_state(self, name: str) -> None:
-        state = tf.train.get_checkpoint_state(str(self._folder))
+        """As in Lingvo, the last few stay, and one for every so many hours."""
+        train, state = self._model.params.train, tf.train.get_checkpoint_state(str(self._folder))
         earlier = [os.path.basename(x) for x in state.all_model_checkpoint_paths] if state else []
-        names = list(dict.fromkeys([*earlier, name]))
-        kept = names[-(self._kept or 0) :]
+        indices = {each: self._folder / f"{each}.index" for each in [*earlier, name]}
+        times = {each: path.stat().st_mtime for each, path in indices.items() if path.exists()}
+        recent, hours = (
+            list(times)[-(train.save_max_to_keep or 0) :],
+            train.save_keep_checkpoint_every_n_hours,
+        )
+        kept, last = [], -math.inf
+        for each, seconds in times.items():
+            if hours and seconds - last > 3600 * hours:
+                last = seconds
+            elif each not in recent:
+                continue
+            kept.append(each)
         paths = [str(self._folder / each) for each in kept]
-        tf.compat.v1.train.update_checkpoint_state(str(self._folder), paths[-1], paths)
-        for old in names[: -len(kept)]:
-            for file in self._folder.glob(f"{old}.*"):
-                file.unlink()
+        tf.compat.v1.train.update_checkpoint_state(
+            str(self._folder),
+            paths[-1],
+            paths,
+            all_model_checkpoint_timestamps=[times[x] for x in kept],
+        )
+        for old in times.keys() - kept:
+            for part in ("index", "meta", "data-?????-of-?????"):
+                for file in self._folder.glob(f"{old}.{part}"):
+                    file.unlink()

@@ -8,13 +8,14 @@ the task's files, processor, buffer size and buckets.
 from __future__ import annotations
 
 import functools
+import os
+from dataclasses import dataclass, field
 from typing import Callable, Sequence
 
 import tensorflow as tf
 from lingvo.core import ops, py_utils
 
 from hvd_rasa.errors import HvdRasaError
-from hvd_rasa.util.console import logger
 from hvd_rasa.util.patching import Patch
 
 # The graph's collection of the operations that start the readers.
@@ -30,26 +31,40 @@ _KNOWN_OPTIONS = {
     *("file_buffer_size_in_seconds", "file_parallelism", "num_threads", "repeat_count"),
     *("bucket_upper_bound", "bucket_batch_limit", "num_input_replicas"),
 }
+_ORDERING = ("file_buffer_size", "file_parallelism", "bucket_upper_bound")
 
 
-def repeatable_reading(seed: int) -> Patch:
-    return Patch(ops.gen_x_ops, "generic_input", functools.partial(_generic_input, seed))
+@dataclass
+class Sources:
+    """What is learnt of the input while its graph is built."""
+
+    order: list[object] = field(default_factory=list)  # All that decides the order of examples.
+    limits: list[list[int]] = field(default_factory=list)  # Each source's batch sizes, by bucket.
+    unrepeatable: str = ""  # The option for which Lingvo's own reader is used.
 
 
-def _generic_input(seed: int, stock: Callable[..., object], **options: tf.Tensor) -> object:
+def repeatable_reading(seed: int, sources: Sources) -> Patch:
+    return Patch(ops.gen_x_ops, "generic_input", functools.partial(_generic_input, seed, sources))
+
+
+def _generic_input(
+    seed: int, sources: Sources, stock: Callable[..., object], **options: tf.Tensor
+) -> object:
     """Returns a batch's members and its bucket keys, as Lingvo's operation does."""
     pattern = options["file_pattern"]
     kind, _, globs = pattern.partition(":")
     others = [name for name, value in options.items() if value and name not in _KNOWN_OPTIONS]
     if kind not in _FORMATS or ";" in globs:
         others.append(f"the file pattern {pattern}")
+    sources.order += [options[name] for name in _ORDERING]
+    sources.limits.append(list(options["bucket_batch_limit"]))
     if others:
-        logger.warning(
-            f"The input has {others[0]}, which only Lingvo's own reader supports. Its order "
-            "varies, so a job that resumes may repeat or miss some examples."
-        )
+        sources.order.append(pattern)
+        sources.unrepeatable = others[0]
         return stock(**{**options, "file_random_seed": seed})
     files = [file for glob in globs.split(",") for file in _matching_files(glob)]
+    # The corpus may have moved, and is too large to read for a checksum.
+    sources.order += [(os.path.basename(file), tf.io.gfile.stat(file).length) for file in files]
     with tf.init_scope():  # Lingvo reads a weighted list of patterns within the branches of a case.
         records = (
             tf.data.Dataset.from_tensor_slices(files)

@@ -32,8 +32,12 @@ def summed_metrics(metrics: Mapping[str, tuple[tf.Tensor, tf.Tensor | int]]) -> 
 
 
 class Summaries:
-    def __init__(self, folder: Path, stages: int, batches: int) -> None:
-        """A step has so many of the task's `batches`, and Lingvo gives a count for only one."""
+    def __init__(self, folder: Path, stages: int, batches: int, is_sum: bool) -> None:
+        """A step has so many of the task's `batches`, and Lingvo gives a count for only one.
+
+        `is_sum` says that a batch's loss is a sum over its tokens.
+        """
+        self._is_sum = is_sum
         self._folder, self._stages, self._batches = folder, stages, batches
         self._sums: tf.Tensor = 0.0
         self._time = time.perf_counter()
@@ -60,6 +64,9 @@ class Summaries:
         for name in last_stages[0]:
             value, weight = np.sum([theirs[name] for theirs in last_stages], axis=0)
             figures[name] = value / (weight or self._batches)
+        if self._is_sum:
+            losses, tokens = np.transpose([theirs["loss"] for theirs in last_stages])
+            figures["loss"] = losses.sum() if self._batches == 1 else losses @ tokens / tokens.sum()
         for name in learned:
             values = [theirs[name] for _, theirs in by_rank[: self._stages]]
             figures[name] = _over_stages(name, values)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from typing import Iterator
 
@@ -10,8 +11,9 @@ from lingvo.core.hyperparams import Params
 from hvd_rasa.cluster.job import current_job
 from hvd_rasa.cluster.ranks import world
 from hvd_rasa.data_parallel.skips import SkippedUpdates
+from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.frameworks.lingvo.cells import Cells
-from hvd_rasa.frameworks.lingvo.checkpoints import Checkpoints, find_latest
+from hvd_rasa.frameworks.lingvo.checkpoints import Checkpoints, claim, find_latest
 from hvd_rasa.frameworks.lingvo.flags import Flags
 from hvd_rasa.frameworks.lingvo.reader import Position, Reader
 from hvd_rasa.frameworks.lingvo.summaries import Summaries
@@ -37,7 +39,11 @@ from hvd_rasa.util.console import logger
 
 def train(flags: Flags) -> None:
     with cluster_of(flags, world().size):
-        _train(flags, load_params(flags))
+        params = load_params(flags)
+        with claim(flags.folder) if world().rank == 0 else contextlib.nullcontext():
+            _train(flags, params)
+        if world().rank == 0:
+            logger.info(f"trained {find_latest(flags.folder)[0]}")
 
 
 def _train(flags: Flags, params: Params) -> None:
@@ -54,6 +60,11 @@ def _train(flags: Flags, params: Params) -> None:
         if ranks.rank == 0:
             logger.info(f"Resuming from step {trainer.step} of {path}")
     if trainer.step >= last:
+        if reader and reader.is_other_input:
+            raise HvdRasaError(
+                f"{path} has all {last} steps, on other input. Raise --steps to go on from it, or "
+                "choose another --logdir."
+            )
         return
     if reader:
         reader.catch_up()
@@ -88,7 +99,7 @@ class _Steps:
         self._last, self._totals, self._tokens = last, Totals(), 0.0
         self._reader, self._batches = reader, flags.batches(world().size)
         self.model = make_model(params, cells)
-        self._task = task = self.model.GetTask()
+        task = self.model.GetTask()
         self._options = SCHEDULES[flags.schedule], flags.recompute
         first = reader.peek() if reader else {}
         mine = list(first), len(first.get("ids", ()))
@@ -101,7 +112,8 @@ class _Steps:
         count = micro_batch_count(params, -(-rows // self._batches))
         self._engine = Engine(grid, self._stage, count, seed=0)
         self._apply = make_update(task, self._stage, grid)
-        self._summaries = Summaries(flags.folder, grid.stages, self._batches)
+        self._is_sum, self._keys = task.params.train.sum_loss_across_tokens_in_batch, keys
+        self._summaries = Summaries(flags.folder, grid.stages, self._batches, self._is_sum)
         self._skips = SkippedUpdates(world().rank == 0)
 
     @property
@@ -141,17 +153,18 @@ class _Steps:
         arrays = list(self._reader.take().values()) if self._reader else []
         share = self._engine.scatter(Batch(arrays, arrays))
         assert share  # Rank 0 always has a batch.
+        # Lingvo weights the replicas' losses by their tokens, even where each is a sum over them.
+        by_tokens, weight = self._is_sum and self._batches > 1, 1.0
+        if by_tokens:  # Only the last stage has targets, and only its weight is used.
+            targets = [batch.targets for _, batch in share.micro_batches if batch.targets]
+            weight = sum(float(x[self._keys.index("weights")].sum()) for x in targets)
         totals = self._engine.train(
-            share, self.step, *self._options, observe=self._summaries.observe
+            share, self.step, *self._options, loss_weight=weight, observe=self._summaries.observe
         )
         self._shared.allreduce(self._stage.sums, self._stage.used)
         if math.isfinite(totals.loss):
-            is_sum = self._task.params.train.sum_loss_across_tokens_in_batch
-            # Lingvo averages the replicas' losses, even where each is a sum over its tokens.
-            divisor = self._batches if is_sum else totals.weight
-            learned = self._apply(divisor)
+            learned = self._apply(totals.weight if by_tokens or not self._is_sum else 1.0)
             known = {
-                "loss": totals.loss / divisor,
                 "num_samples_in_batch": share.rows,
                 "total_samples": self.position().examples,
             }

@@ -55,6 +55,14 @@ class Exact(SmallGPipeLm):
 
 
 @model_registry.RegisterSingleTaskModel
+class Summed(Exact):
+    def Task(self):
+        task = super().Task()
+        task.train.sum_loss_across_tokens_in_batch = True
+        return task
+
+
+@model_registry.RegisterSingleTaskModel
 class OftenSaved(SmallGPipeLm):
     def Task(self):
         task = super().Task()
@@ -96,7 +104,7 @@ def stock_restores():
         print("restored step", *session.run([whole.global_step, whole.GetTask().loss]))
 
 
-def second_step_is_stocks(replicas=1):
+def second_step_is_stocks(replicas=1, name="tasks.Exact"):
     """With a dense gradient for the embedding, which stock would clip and penalise by its rows."""
     gradients = tf.gradients
     tf.gradients = lambda *given, **options: [
@@ -104,7 +112,7 @@ def second_step_is_stocks(replicas=1):
     ]
     cluster = cluster_factory.ForTestingWorker("sync", "trainer_client", cpus=replicas)
     with tf.Graph().as_default(), cluster:
-        whole, saver, session = in_sequence("tasks.Exact", "exact")
+        whole, saver, session = in_sequence(name, "exact")
         variables = whole.vars.Flatten()
         ours = session.run(variables)
         saver.RestoreFromPath(session, "exact/train/ckpt-00000001")
@@ -117,7 +125,7 @@ def second_step_is_stocks(replicas=1):
 
 
 def second_step_of_two_replicas():
-    second_step_is_stocks(2)
+    second_step_is_stocks(2, "tasks.Summed")
 
 
 def distance(first, second):

@@ -87,7 +87,8 @@ def test_a_task_on_which_stock_fails_trains_on_four_ranks_and_stock_restores_it(
 )
 def test_trainers_command_makes_stocks_step_and_summaries(folder, checkout, size, flags):
     shutil.rmtree(folder / "exact", ignore_errors=True)
-    trainers = "--run_locally=gpu --mode=sync --model=lm.small.Exact --logdir=../exact"
+    model = "Exact" if size == 4 else "Summed"
+    trainers = f"--run_locally=gpu --mode=sync --model=lm.small.{model} --logdir=../exact"
     trainers += f" --logtostderr --worker_split_size={size} --worker_gpus=4"
     command = [*horovodrun(4), "hvd-rasa", "lingvo", *trainers.split(), *flags]
     done = run([*command, "--checkout=.", "--steps=2"], checkout, CUDA_VISIBLE_DEVICES="")
@@ -114,7 +115,13 @@ def test_a_resumed_job_ends_with_the_weights_of_an_unbroken_one(folder):
     for file in folder.glob("unbroken/train/ckpt-00000004.*"):
         shutil.copy(file, resumed)
     tf.compat.v1.train.update_checkpoint_state(str(resumed), str(resumed / "ckpt-00000004"))
+    (resumed / "ckpt-00000006.notes").touch()
+    flags[-1] += "; train.save_max_to_keep:1; train.save_interval_steps:2"
     done = lingvo([], folder, "tasks.OftenSaved", "resumed", *flags).succeeded()
+    # The first stays as one of those that Lingvo keeps for every half hour.
+    left = {path.name[12:] for path in resumed.glob("ckpt-*") if "data" not in path.name}
+    assert left == {"4.index", "6.notes", "8.index"}
+    assert f"trained {resumed}/ckpt-00000008" in done.output
     assert "Skipping the 256 examples" in done.output and "Registering" not in done.output
 
     paths = (f"{folder}/{name}/train/ckpt-00000008" for name in ("unbroken", "resumed"))

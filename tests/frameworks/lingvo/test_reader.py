@@ -7,7 +7,7 @@ from lingvo.core import base_input_generator, cluster_factory, generic_input, py
 from lingvo.tasks.lm.input_generator import LmInput
 
 from hvd_rasa.errors import HvdRasaError
-from hvd_rasa.frameworks.lingvo.checkpoints import find_latest
+from hvd_rasa.frameworks.lingvo.checkpoints import claim, find_latest
 from hvd_rasa.frameworks.lingvo.reader import Position, Reader
 
 # All differ. The last of each nine has more words than any bucket.
@@ -63,9 +63,8 @@ def test_it_goes_on_from_a_position(params, tmp_path, mixed):
         params.file_pattern = [(f"text:{tmp_path}/lines-0000{x}*", 1.0 + x) for x in range(2)]
     unbroken = Reader(params, Position())
     read(unbroken, 40)
-    resumed = Reader(params, unbroken.position)
-    resumed.catch_up()
-    assert read(resumed, 40) == read(unbroken, 40) and resumed.position == unbroken.position
+    later = resumed(params, unbroken.position)
+    assert read(later, 40) == read(unbroken, 40) and later.position == unbroken.position
 
 
 class Numbers(base_input_generator.BaseSequenceInputGenerator):
@@ -86,9 +85,41 @@ def test_a_record_that_cannot_be_parsed_is_skipped(tmp_path, kind, compression):
     assert sorted(Reader(params, Position()).take()["weights"].flat) == [1] * 4 + [3] * 4
 
 
-def test_an_option_of_lingvos_own_reader_is_obeyed_with_a_warning(params, capsys):
-    batches = read(Reader(params.Set(flush_every_n=3), Position()), 5)
-    assert max(map(len, batches)) < 5 and "has flush_every_n" in capsys.readouterr().err
+def resumed(params, position):
+    reader = Reader(params, position)
+    reader.catch_up()
+    return reader
+
+
+def test_with_another_batch_size_it_goes_on_from_the_next_example(params):
+    unbroken = Reader(params.Set(bucket_upper_bound=[8], bucket_batch_limit=[7]), Position())
+    read(unbroken, 3)
+    later = resumed(params.Set(bucket_batch_limit=[4]), unbroken.position)
+    assert sum(read(later, 9), []) == sum(read(unbroken, 5), [])
+
+
+@pytest.mark.parametrize(
+    ("first", "then", "cause"),
+    [({"flush_every_n": 3}, {}, "flush_every_n"), ({}, {"bucket_batch_limit": [9, 4]}, "buckets")],
+)
+def test_an_order_that_cannot_be_found_again_is_refused(params, first, then, cause):
+    reader = Reader(params.Set(**first), Position())
+    assert (max(map(len, read(reader, 5))) < 5) == bool(first)
+    with pytest.raises(HvdRasaError, match=f"cannot go on .*{cause}.*file_random_seed"):
+        resumed(params.Set(**then), reader.position)
+    assert resumed(params.Set(file_random_seed=5), reader.position).position.examples == 0
+
+
+def test_other_files_are_read_from_their_start(params, tmp_path):
+    reader = Reader(params, Position())
+    read(reader, 5)
+    (tmp_path / "lines-00001-of-00003").write_text("\n".join(LINES[:9]))
+    assert read(resumed(params, reader.position), 5) == read(Reader(params, Position()), 5)
+
+
+def test_a_second_job_on_a_logdir_is_refused(tmp_path):
+    with claim(tmp_path), pytest.raises(HvdRasaError, match="Another job"), claim(tmp_path):
+        pass
 
 
 @pytest.mark.parametrize(
