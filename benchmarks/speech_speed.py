@@ -9,14 +9,18 @@ import argparse
 import json
 import os
 import re
+import shutil
 import statistics
 import sys
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Mapping, Sequence
 
+import numpy as np
+
 from benchmarks.runs import copy_project, watch
+from hvd_rasa.batching.buckets import BucketPlan
 
 # Stock TensorFlowASR with another seed, and with a clock on each update.
 _STOCK = """
@@ -44,8 +48,18 @@ project.SEED = int(os.environ["SEED"])
 command.run_command(sys.argv[1:])
 """
 _STOCKS_SEED = 42
-_GLOBAL_BATCHES = {"ctc": 16, "transducer": 16, "long-clips": 4}
-_CASES = (*_GLOBAL_BATCHES, "accuracy", "buckets")
+# The global batch, and the steps of an epoch. The batches are those of TensorFlowASR's examples.
+FAMILIES = {
+    "deepspeech2": (16, 3),
+    "jasper": (16, 2),
+    "transformer": (8, 8),
+    "rnnt": (4, 5),
+    "contextnet": (4, 12),
+    "streaming": (8, 8),
+}
+_SIZES = {**FAMILIES, "long-clips": (4, 8), "ctc": (16, 16), "transducer": (16, 16)}
+_CASES = (*_SIZES, "accuracy", "buckets")
+Row = tuple[str, float, float]  # What was timed, stock's seconds, and those of two ranks.
 
 
 @dataclass
@@ -61,8 +75,8 @@ class Runs:
     config: str
     global_batch: int
     epochs: int
+    steps: int | None = None  # If given, both sides take the same few batches in every epoch.
     every: int = 1  # Only one clip in so many is used.
-    ga_steps: int = 1
 
     @property
     def flags(self) -> list[str]:
@@ -80,15 +94,15 @@ class Runs:
         copy_project(self.data, folder, [])
         header, *lines = (folder / "train.tsv").read_text().splitlines(keepends=True)
         (folder / "train.tsv").write_text("".join([header, *lines[:: self.every]]))
+        if self.steps:
+            self._shorten(folder, self.steps, is_stock=not ranks)
         program = [sys.executable, "-c", _OURS_WITH_SEED if ranks else _STOCK]
         if ranks:
             ours = ["tensorflow_asr"] if seed == _STOCKS_SEED else program
             program = ["horovodrun", "-np", str(ranks), *ours]
         cores = ",".join(map(str, sorted(os.sched_getaffinity(0))[:2]))
-        size = self.global_batch // max(ranks, 1) // self.ga_steps
+        size = self.global_batch // max(ranks, 1)
         options = f"--bs {size} --epochs {self.epochs}".split()
-        if self.ga_steps > 1:
-            options += ["--ga-steps", str(self.ga_steps)]
         command = ["taskset", "-c", cores, *program, "train", *self.flags, *options]
         command += ["--modeldir", "model", "--device-type", "cpu"]
         start = time.perf_counter()
@@ -105,7 +119,8 @@ class Runs:
         measured = watch(command, folder, note_first_update, **settings)
         if ranks:
             report = json.loads((folder / "report.json").read_text())
-            times = report["ranks"][0]["components"]["conformer"]["epoch_seconds"]
+            (name,) = report["placement"]
+            times = report["ranks"][0]["components"][name]["epoch_seconds"]
         else:
             times = list(map(float, (folder / "epochs.jsonl").read_text().split()))
         figures = Figures(statistics.mean(times[1:]), first_update[0], measured.memory)
@@ -117,15 +132,19 @@ class Runs:
         )
         return figures
 
-    def compare_speed(self, folder: Path) -> None:
-        ours, stock = self.train(folder, 2), self.train(Path(f"{folder}-stock"), 0)
-        print(
-            f"{folder.name}: steady epoch {stock.steady_epoch / ours.steady_epoch:.2f}x",
-            f"memory {ours.memory / stock.memory:.2f} of stock's",
-            f"time to the first update {ours.first_update / stock.first_update:.2f} of stock's",
-            sep=", ",
-            flush=True,
-        )
+    def _shorten(self, folder: Path, steps: int, is_stock: bool) -> None:
+        header, *lines = (folder / "train.tsv").read_text().splitlines(keepends=True)
+        if self.config in FAMILIES:
+            shutil.copytree(Path(__file__).with_name("speech"), folder, dirs_exist_ok=True)
+            _learn_pieces([line.split("\t")[2] for line in lines], folder)
+        config = folder / f"{self.config}.yml.j2"
+        config.write_text(config.read_text().replace("shuffle: true", "shuffle: false"))
+        count = steps * self.global_batch
+        chosen = np.random.default_rng(0).permutation(len(lines))[:count]
+        if is_stock:  # It takes the clips in order, and we draw them.
+            plan = BucketPlan(np.ones((count, 2)), np.multiply, count, 1, self.global_batch)
+            chosen = chosen[np.ravel(plan.updates([_STOCKS_SEED, 0]))]
+        (folder / "train.tsv").write_text("".join([header, *(lines[n] for n in chosen)]))
 
     def compare_errors(self, out: Path, seeds: Sequence[int], sides: Sequence[int]) -> None:
         for ranks in sides:
@@ -135,9 +154,9 @@ class Runs:
                 self._score(folder, 10)
 
     def compare_buckets(self, out: Path) -> None:
-        for buckets, ga_steps in (1, 1), (64, 1), (64, 4):
-            folder, runs = out / f"buckets-{buckets}-{ga_steps}", replace(self, ga_steps=ga_steps)
-            runs.train(folder, 2, variables={"HVD_RASA_BUCKETS": str(buckets)})
+        for buckets in 1, 64:
+            folder = out / f"buckets-{buckets}"
+            self.train(folder, 2, variables={"HVD_RASA_BUCKETS": str(buckets)})
             for batch_size in 10, 1:
                 self._score(folder, batch_size)
 
@@ -153,13 +172,42 @@ class Runs:
         print(f"{folder.name}, in batches of {batch_size}: {rates}", flush=True)
 
 
+def _learn_pieces(transcripts: Sequence[str], folder: Path) -> None:
+    import sentencepiece
+
+    special = {"unk_id": 0, "bos_id": -1, "eos_id": -1}
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=map(str.lower, transcripts),
+        model_prefix=folder / "pieces",
+        model_type="bpe",
+        vocab_size=256,
+        minloglevel=2,
+        **special,
+    )
+
+
+def rows(data: Path, out: Path, cases: Sequence[str] = (*FAMILIES,), epochs: int = 2) -> list[Row]:
+    """A steady step and the time to the first update. `data` is AN4, or the long clips."""
+    found = []
+    for case in cases:
+        batch, steps = _SIZES[case]
+        runs = Runs(data, case.replace("long-clips", "transducer"), batch, epochs, steps)
+        # A snapshot takes at most 2% of a long run, but might fall within these few steps.
+        ours = runs.train(out / case, 2, variables={"HVD_RASA_SNAPSHOT_SECONDS": "3600"})
+        stock = runs.train(out / f"{case}-stock", 0)
+        found += [
+            (f"{case}, a step", stock.steady_epoch / steps, ours.steady_epoch / steps),
+            (f"{case}, the first update", stock.first_update, ours.first_update),
+        ]
+    return found
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder of the manifests and configs")
     parser.add_argument("out", type=Path, help="where the data is copied")
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of: {', '.join(_CASES)}")
-    parser.add_argument("--epochs", type=int, default=3, help="of which the first is not counted")
-    parser.add_argument("--every", type=int, default=1, help="times only one clip in so many")
+    parser.add_argument("--epochs", type=int, default=2, help="of which the first is not counted")
     parser.add_argument("--seeds", type=int, nargs="+", default=[_STOCKS_SEED, 1, 2])
     parser.add_argument(
         "--ranks", type=int, nargs="+", default=[2, 0], help="for accuracy; 0 is stock"
@@ -168,17 +216,14 @@ def main() -> None:
     if unknown := set(arguments.cases) - set(_CASES):
         parser.error(f"no such case: {', '.join(unknown)}")
     data, out = arguments.data, arguments.out.absolute()
-    for case in arguments.cases or ["ctc", "transducer", "accuracy"]:
+    for case in arguments.cases or FAMILIES:
         if case == "accuracy":
             Runs(data, "ctc", 16, 20).compare_errors(out, arguments.seeds, arguments.ranks)
         elif case == "buckets":
             Runs(data, "ctc", 16, 20).compare_buckets(out)
         else:
-            config, length = (
-                case.replace("long-clips", "transducer"),
-                (arguments.epochs, arguments.every),
-            )
-            Runs(data, config, _GLOBAL_BATCHES[case], *length).compare_speed(out / case)
+            for name, stock, ours in rows(data, out, [case], arguments.epochs):
+                print(f"{name}: stock {stock:.2f} s, two ranks {ours:.2f} s, {stock / ours:.2f}x")
 
 
 if __name__ == "__main__":
