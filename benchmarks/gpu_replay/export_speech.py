@@ -30,14 +30,15 @@ def export(project: Project, with_baseline: bool) -> Bundle:
     """The batch is the first of the first epoch, in the shape that training would give it."""
     model, probe = project.model, Probe(project.model)
     corpora = load_corpora(project, probe, AudioCache(current_job().node, None))
-    step = make_plans(project, corpora, probe, 1)["training"].steps([SEED, 0], 0)[0]
+    plan = make_plans(project, corpora, probe, 1)["training"]
+    (step,) = plan.steps([plan.updates([SEED, 0])[0][:1]], 0)
     if len(step) > 1:
         raise SystemExit("The batch needs micro-batches. Raise HVD_RASA_MEMORY_BUDGET.")
     weights, batch = model.trainable_weights, corpora["training"].collate(step[0])
     layout, clips = Layout(weights), len(step[0].clips)
     title = f"{model.name}, {layout.length:,} weights, {clips} clips"
     exporter = Exporter(title, [weight.value for weight in weights])
-    program = Program(model, training=True, xla=True, blank_labels=True, on_cpu=False)
+    program = Program(model, training=True, xla=True, on_cpu=False)
     inputs = program.inputs_for(batch)
     # The width decides shapes, so it is a constant.
     loose = inputs._replace(batch=inputs.batch._replace(width=None))

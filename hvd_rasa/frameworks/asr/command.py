@@ -7,6 +7,8 @@ import functools
 import importlib
 import logging
 import os
+import re
+from pathlib import Path
 from typing import Callable, Mapping, Sequence
 
 import psutil
@@ -29,6 +31,8 @@ from hvd_rasa.frameworks.asr.flags import (
     read_test_flags,
 )
 from hvd_rasa.util.console import logger
+
+_XLA_CACHE = re.compile(r"""--tf_xla_persistent_cache_directory=("[^"]*"|'[^']*'|\S*)""")
 
 
 def run_command(arguments: Sequence[str]) -> None:
@@ -74,7 +78,20 @@ def import_framework() -> None:
         raise HvdRasaError(f"{fault} HVD_RASA=0 runs it as stock.")
     if current_job().world.rank:
         logging.disable(logging.WARNING)
+    if current_job().device.gpu is None:
+        _ignore_xla_cache()
     importlib.import_module("tensorflow_asr")
+
+
+def _ignore_xla_cache() -> None:
+    """The CPU programs that TensorFlow 2.19 reads back from that folder give wrong losses."""
+    flags = os.environ.get("TF_XLA_FLAGS", "")
+    if os.path.isfile(flags):  # XLA reads them from the file.
+        flags = Path(flags).read_text()
+    if _XLA_CACHE.search(flags):
+        os.environ["TF_XLA_FLAGS"] = _XLA_CACHE.sub("", flags).strip()
+        if current_job().world.rank == 0:
+            logger.info("--tf_xla_persistent_cache_directory is ignored on CPUs")
 
 
 def _train(flags: Flags) -> None:

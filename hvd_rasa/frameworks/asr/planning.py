@@ -1,4 +1,4 @@
-"""Plans a speech project's buckets, for training and for `hvd-rasa plan`."""
+"""Plans a speech project's batches, for training and for `hvd-rasa plan`."""
 
 from __future__ import annotations
 
@@ -14,52 +14,46 @@ from hvd_rasa.frameworks.asr.data.corpus import Corpus
 from hvd_rasa.frameworks.asr.flags import read_flags
 from hvd_rasa.frameworks.asr.project import SEED, Project, load_project
 from hvd_rasa.frameworks.asr.step.probe import Probe
+from hvd_rasa.frameworks.asr.step.program import can_compile
 from hvd_rasa.util.console import counted, logger, readable_size
 
 # A Conformer compiles in seconds, and any other model may take minutes for each shape.
 _CONFORMER_SHAPES = 3
-_MIXED_BUCKETS = 4  # In an update. With so many, the AN4 model was as good as without buckets.
 
 
 def make_plans(
     project: Project, corpora: dict[str, Corpus], probe: Probe, ranks: int
 ) -> dict[str, BucketPlan]:
-    job, plans = current_job(), {}
-    budget, most_buckets = job.memory_budget, job.settings.buckets
-    for use, corpus in corpora.items():
-        static = 0
-        if project.flags.jit_compile and use == "training":
-            static = _CONFORMER_SHAPES if is_supported(project.model) else 1
-        plans[use] = BucketPlan(
-            corpus.sizes, probe.footprint, budget, ranks, project.batch_size, most_buckets, static
-        )
-        if use == "training" and len(plans[use].buckets) > 1 and job.world.rank == 0:
-            logger.warning(_bucket_warning(project.ga_steps))
-        for _, samples, labels in (bucket.shape for bucket in plans[use].buckets):
-            if static and (size := probe.footprint(samples, labels)) > budget:
-                raise HvdRasaError(
-                    f"With --jit-compile, a clip is padded to {samples / corpus.rate:.1f} s and "
-                    f"{labels} labels, which needs {readable_size(size)}. Raise "
-                    f"HVD_RASA_MEMORY_BUDGET from {readable_size(budget)}."
-                )
-    return plans
-
-
-def _bucket_warning(ga_steps: int) -> str:
-    padding = "score the model with --bs 1, since it will have seen little padding"
-    if ga_steps >= _MIXED_BUCKETS:
-        return f"with HVD_RASA_BUCKETS, {padding}"
-    return (
-        "HVD_RASA_BUCKETS can multiply the error rate if an update has few buckets. Mix them with "
-        f"--ga-steps {_MIXED_BUCKETS} and a smaller --bs, and {padding}."
+    job, model, static = current_job(), project.model, 0
+    if project.flags.jit_compile and can_compile(model, ranks):
+        static = _CONFORMER_SHAPES if is_supported(model) else 1
+    elif project.flags.jit_compile and job.world.rank == 0:
+        logger.info(f"{model.name} is not compiled: XLA cannot synchronise its batch norm")
+    budget, options = (
+        job.memory_budget,
+        {"training": (project.ga_steps, job.settings.buckets, static)},
     )
+    plans = {
+        use: BucketPlan(
+            x.sizes, probe.footprint, budget, ranks, project.batch_size, *options.get(use, ())
+        )
+        for use, x in corpora.items()
+    }
+    _, samples, labels = plans["training"].shape
+    if static and (size := probe.footprint(samples, labels)) > budget:
+        raise HvdRasaError(
+            f"With --jit-compile, a clip is padded to {samples / corpora['training'].rate:.1f} s "
+            f"and {labels} labels, which needs {readable_size(size)}. Raise "
+            f"HVD_RASA_MEMORY_BUDGET from {readable_size(budget)}."
+        )
+    return plans
 
 
 def summary(use: str, corpus: Corpus, plan: BucketPlan) -> str:
     minutes = corpus.sizes[:, 0].sum() / corpus.rate / 60
     return (
         f"{use}: {counted(len(corpus.clips), 'clip')} ({minutes:,.1f} min) in "
-        f"{counted(len(plan.buckets), 'bucket')}, padding {plan.padding([SEED, 0]):.1%}"
+        f"{counted(plan.buckets, 'bucket')}, padding {plan.padding([SEED, 0]):.1%}"
     )
 
 
@@ -74,16 +68,15 @@ def show_plan(ranks: int, train_arguments: Sequence[str]) -> None:
     )
     for use, plan in make_plans(project, corpora, probe, ranks).items():
         print(summary(use, corpora[use], plan))
-        print("   clips  longest  labels  micro-batches x rows  peak memory")
-        for bucket in plan.buckets:
-            rows, samples, labels = bucket.shape
-            print(
-                f"{len(bucket.clips):8,} {samples / corpora[use].rate:6.2f} s {labels:7} "
-                f"{bucket.micro_batches:14} x {rows:<4} "
-                f"{readable_size(rows * probe.footprint(samples, labels)):>12}"
-            )
+        rows, samples, labels = plan.shape
+        print(
+            f"  an update has up to {plan.micro_batches} x {counted(rows, 'row')} on each rank, "
+            f"of up to {samples / corpora[use].rate:.2f} s and {labels} labels, and a peak memory "
+            f"of {readable_size(rows * probe.footprint(samples, labels))}"
+        )
+        updates = plan.updates([SEED, 0])
         shares = [
-            sum(len(each.clips) for step in plan.steps([SEED, 0], rank) for each in step)
+            sum(len(each.clips) for step in plan.steps(updates, rank) for each in step)
             for rank in range(ranks)
         ]
         print(f"  each rank takes {min(shares):,} to {max(shares):,} clips an epoch")

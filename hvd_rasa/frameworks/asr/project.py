@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import os
 import zlib
 from dataclasses import dataclass
-from typing import Iterator, Sequence
+from typing import Callable, Iterator, Sequence
 
 import keras
 import numpy as np
@@ -19,7 +20,7 @@ from tensorflow_asr.utils import env_util, keras_util
 
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.frameworks.asr.flags import Flags
-from hvd_rasa.keras_compat import building_by_real_calls
+from hvd_rasa.keras_compat import building_by_real_calls, layers_of
 from hvd_rasa.snapshots.store import digest
 from hvd_rasa.util.arguments import whole_number
 from hvd_rasa.util.console import logger
@@ -36,11 +37,13 @@ _REPLACED = ("train_step", "train_step_ga", "_train_step", "_apply_gradients")
 class Project:
     flags: Flags
     config: Config
+    model_config: dict[str, object]  # As it was before the model was built.
     tokenizer: tokenizers.Tokenizer
     model: BaseModel
     batch_size: int  # For each rank.
     ga_steps: int
     digests: dict[str, str]  # Of the config's sections that decide the model.
+    freezes_more: bool  # Whether a frozen part has weights that stock would train.
 
 
 def load_project(flags: Flags) -> Project:
@@ -62,10 +65,13 @@ def load_project(flags: Flags) -> Project:
     with config_errors(flags.config_path, "decoder_config"):
         tokenizer = tokenizers.get(config)
         tokenizer.make()
+        if tokenizer.blank != 0:
+            raise HvdRasaError(
+                "blank_index must be 0, which is the blank of TensorFlowASR's losses."
+            )
+    model_config = copy.deepcopy(config.model_config)
     with config_errors(flags.config_path, "model_config"):
-        model = keras_util.model_from_config(config.model_config)
-        model.tokenizer = tokenizer
-        make(model, batch_size)
+        model, freezes_more = _build(config.model_config, tokenizer, batch_size)
     for name in _REPLACED:
         if getattr(type(model), name) is not getattr(BaseModel, name):
             raise HvdRasaError(
@@ -75,7 +81,32 @@ def load_project(flags: Flags) -> Project:
     with config_errors(flags.config_path, "learning_config.optimizer_config"):
         optimizer = keras.optimizers.get(learning.optimizer_config)
         model.compile(optimizer=optimizer, jit_compile=False)
-    return Project(flags, config, tokenizer, model, batch_size, ga_steps, digests)
+    sizes = batch_size, ga_steps
+    return Project(flags, config, model_config, tokenizer, model, *sizes, digests, freezes_more)
+
+
+def _build(
+    config: dict[str, object], tokenizer: tokenizers.Tokenizer, batch_size: int
+) -> tuple[BaseModel, bool]:
+    """Keras 3 freezes only the layers that a frozen one holds by then, and none in `__init__`."""
+    assignments = []
+
+    def note(stock: Callable[..., None], layer: keras.Layer, name: str, value: object) -> None:
+        if name == "trainable":
+            assignments.append((layer, value))
+        stock(layer, name, value)
+
+    with installed([Patch(keras.Layer, "__setattr__", note)]):
+        model = keras_util.model_from_config(config)
+    model.tokenizer = tokenizer
+    make(model, batch_size)
+    in_stock = len(model.trainable_weights)
+    # A subclass may have thawed a part of what is frozen, so its assignments come last.
+    for layer, value in [(x, False) for x in layers_of(model) if not x.trainable] + assignments:
+        keras.Layer.trainable.fset(layer, value)  # Assigning the same value would do nothing.
+    if not model.trainable_weights:
+        raise HvdRasaError("all of the model is frozen, so there is nothing to train.")
+    return model, len(model.trainable_weights) != in_stock
 
 
 def make(model: BaseModel, batch_size: int) -> None:

@@ -26,11 +26,12 @@ from hvd_rasa.util.files import whole_file
 
 _VERSION = 1
 _NAME = "hvd_rasa>load_speech_model"  # Without us, Keras's error shows this name.
+_Config = dict[str, object]
 
 
 class _Described(TypedDict):
     version: int
-    model: dict[str, object]  # The config's `model_config`.
+    model: _Config
     batch_size: int
 
 
@@ -53,22 +54,30 @@ def save(flags: SaveFlags) -> None:
     with config_errors(flags.config_path, "it cannot be read"):
         values = {"repodir": flags.repodir, **flags.template_values}
         model_config = Config(flags.config_path, training=False, **values).model_config
-    recipe = _Described(version=_VERSION, model=model_config, batch_size=flags.bs)
     with config_errors(flags.config_path, "model_config"):
-        model = _Recipe.from_config(recipe)
+        model = _Recipe.from_config(_described(model_config, flags.bs))
     if flags.h5:
         with config_errors(flags.h5, "it cannot be loaded"):
             model.load_weights(flags.h5)
-    with file_util.save_file(file_util.preprocess_paths(flags.output)) as output:
-        _write(output, model, recipe)
+    write_model(flags.output, model, model_config, flags.bs)
     logger.info(f"wrote {flags.output}" + ("" if flags.h5 else ", untrained, as there is no --h5"))
 
 
-def _write(path: str, model: BaseModel, recipe: _Described) -> None:
-    config = {"class_name": _NAME, "registered_name": _NAME, "config": recipe}
-    with tempfile.NamedTemporaryFile(suffix=".weights.h5") as weights:
-        model.save_weights(weights.name)
-        with whole_file(path) as file, zipfile.ZipFile(file, "w") as archive:
+def write_model(path: str, model: BaseModel, source: _Config, batch_size: int = 2) -> None:
+    """`source` is the config's `model_config`."""
+    config = {
+        "class_name": _NAME,
+        "registered_name": _NAME,
+        "config": _described(source, batch_size),
+    }
+    place = file_util.save_file(file_util.preprocess_paths(path))
+    with tempfile.NamedTemporaryFile(suffix=".weights.h5") as weights, place as local:
+        BaseModel.save_weights(model, weights.name)
+        with whole_file(local) as file, zipfile.ZipFile(file, "w") as archive:
             archive.write(weights.name, "model.weights.h5")
             archive.writestr("config.json", json.dumps(config))
             archive.writestr("metadata.json", json.dumps({"keras_version": keras.__version__}))
+
+
+def _described(source: _Config, batch_size: int) -> _Described:
+    return _Described(version=_VERSION, model=source, batch_size=batch_size)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from tensorflow_asr.utils.file_util import clean_dir
+import contextlib
+import os
+from typing import Callable, Iterator
 
 from hvd_rasa.batching.buckets import BucketPlan, MicroBatch
 from hvd_rasa.cluster.comparison import require_alike
 from hvd_rasa.cluster.job import current_job
 from hvd_rasa.cluster.ranks import world
-from hvd_rasa.cluster.report import stopwatch
+from hvd_rasa.cluster.report import check_report_path, stopwatch
 from hvd_rasa.data_parallel.agreement.broadcasting import broadcast
 from hvd_rasa.frameworks.asr.data import records
 from hvd_rasa.frameworks.asr.data.cache import AudioCache
@@ -16,6 +18,7 @@ from hvd_rasa.frameworks.asr.data.checks import datasets_of, load_corpora
 from hvd_rasa.frameworks.asr.data.corpus import Corpus
 from hvd_rasa.frameworks.asr.fit import resume
 from hvd_rasa.frameworks.asr.fit.epochs import Epochs
+from hvd_rasa.frameworks.asr.fit.outputs import Outputs, clean, using_folder
 from hvd_rasa.frameworks.asr.fit.updater import Updater
 from hvd_rasa.frameworks.asr.flags import Flags
 from hvd_rasa.frameworks.asr.planning import make_plans, summary
@@ -25,11 +28,20 @@ from hvd_rasa.loop.epochs import EpochLoop
 from hvd_rasa.loop.hooks import Hooks
 from hvd_rasa.loop.progress import ProgressPrinter
 from hvd_rasa.snapshots.checkpointer import Checkpointer
-from hvd_rasa.snapshots.store import report_leftovers
+from hvd_rasa.snapshots.store import digest, report_leftovers
 from hvd_rasa.util.console import logger, readable_size
 
 
 def train(flags: Flags) -> None:
+    with (
+        using_folder(flags.modeldir) if world().rank == 0 else contextlib.nullcontext(bool)
+    ) as check:
+        if flags.clean:
+            check()
+        _train(flags, check)
+
+
+def _train(flags: Flags, require_alone: Callable[[], object]) -> None:
     job = current_job()
     is_root = job.world.rank == 0
     project = load_project(flags)
@@ -42,31 +54,49 @@ def train(flags: Flags) -> None:
     if is_root:
         _describe(corpora, plans)
     with stopwatch.phase("preparation", project.model.name):
-        micro_batches = max(bucket.micro_batches for bucket in plans["training"].buckets)
-        updater = Updater(project, corpora, project.ga_steps * micro_batches)
-        if flags.jit_compile:
-            _compile(updater, corpora["training"], plans["training"])
+        updater = Updater(project, corpora["training"], plans["training"])
+        _compile(updater, corpora["training"], plans["training"])
         broadcast(project.model)
         epochs = Epochs(project, updater, corpora, plans)
         callbacks = load_callbacks(project) if is_root else []
-        identifying = project, corpora["training"], pretrained, callbacks
-        store = resume.open_store(*identifying) if is_root else None
+        identity = resume.identity_of(project, corpora, pretrained, callbacks)
+        store, outputs = resume.open_store(project, identity) if is_root else None, None
         resumed = resume.latest_snapshot(project, store, epochs.length)
         if store:
             # This comes last, so that a run that cannot start deletes nothing.
             if flags.clean and not resumed:
                 store.close(succeeded=False)
-                clean_dir(flags.modeldir)
-                # The store and the callbacks had made folders there.
-                store, callbacks = resume.open_store(*identifying), load_callbacks(project)
+                require_alone()
+                clean(flags.modeldir, _inputs(project, corpora))
+                # These had made folders there.
+                store, callbacks = resume.open_store(project, identity), load_callbacks(project)
+                check_report_path(job.settings.report)
             _write_missing_records(project, corpora)
-        state = resume.SpeechState(project, epochs)
+            outputs = Outputs(project, callbacks, digest([identity.names, pretrained]))
+        state = resume.SpeechState(project, epochs, outputs)
         checkpointer = Checkpointer(world(), state, store.save if store else None, resumed)
         _run(project, epochs, epochs.make_hooks(callbacks), checkpointer)
-    stopwatch.model = str(flags.modeldir)
-    if store:
+    if store and outputs:
+        stopwatch.model = outputs.trained_weights()
         store.close(succeeded=True)
         report_leftovers(resume.snapshot_folder(project))
+
+
+def _inputs(project: Project, corpora: dict[str, Corpus]) -> Iterator[str]:
+    config, flags = project.config, project.flags
+    named = [
+        ".",
+        flags.config_path,
+        config.learning_config.pretrained,
+        config.decoder_config.vocabulary,
+    ]
+    for use, corpus in corpora.items():
+        dataset = datasets_of(project)[use]
+        named += dataset.data_paths or ()
+        named += [clip.path for clip in corpus.clips]
+        if not os.path.exists(corpus.clips[0].path):  # They are the only copy.
+            named += records.record_files(dataset)
+    return map(str, filter(None, named))
 
 
 def _run(project: Project, epochs: Epochs, hooks: Hooks, checkpointer: Checkpointer) -> None:
@@ -99,16 +129,12 @@ def _describe(corpora: dict[str, Corpus], plans: dict[str, BucketPlan]) -> None:
 
 
 def _compile(updater: Updater, corpus: Corpus, plan: BucketPlan) -> None:
-    samples = {}
-    for bucket in plan.buckets:
-        shortest = bucket.clips[[corpus.sizes[bucket.clips, 0].argmin()]]
-        for shape in bucket.static_shapes:
-            samples[shape] = MicroBatch(shortest, shape, int(shortest[0]), shape.samples)
-    for number, ((rows, width, labels), micro_batch) in enumerate(samples.items(), 1):
+    shortest = corpus.sizes[:, 0].argmin(keepdims=True)
+    for number, shape in enumerate(plan.static_shapes, 1):
         if current_job().world.rank == 0:
-            sizes = f"{rows} x {width / corpus.rate:.2f} s x {labels} labels"
-            logger.info(f"compiling shape {number} of {len(samples)}: {sizes}")
-        updater.dry_run(corpus.collate(micro_batch))
+            sizes = f"{shape.rows} x {shape.samples / corpus.rate:.2f} s x {shape.labels} labels"
+            logger.info(f"compiling shape {number} of {len(plan.static_shapes)}: {sizes}")
+        updater.dry_run(corpus.collate(MicroBatch(shortest, shape, shortest[0], shape.samples)))
 
 
 def _write_missing_records(project: Project, corpora: dict[str, Corpus]) -> None:

@@ -71,6 +71,7 @@ def test_rank_0_writes_checkpoints_logs_records_and_the_report(first, folder):
     names = sorted(path.name for path in (folder / "model").iterdir())
     assert names == ["1.weights.h5", "2.weights.h5", "backup", "board"]
     assert len(list((folder / "model/board/train").glob("events.*"))) == 1
+    assert f"trained {folder}/model/2.weights.h5 in" in first.output
     assert len(list((folder / "records").glob("*.tfrecord"))) == 6
     for rank in json.loads((folder / "report.json").read_text())["ranks"]:
         assert [part["steps"] for part in rank["components"].values()] == [0, 12]
@@ -181,13 +182,12 @@ def test_plan_skips_bad_clips_if_told_to(bad_project):
 
 
 @pytest.mark.thorough
-def test_xla_compiles_each_bucket_once_and_before_training(tmp_path):
+def test_xla_compiles_each_shape_once_and_before_training(tmp_path):
     make_project(tmp_path, "jasper", clips=13, num_epochs=3, optimizer_config=ADAM)
-    dump = "--xla_dump_to=compiled/$OMPI_COMM_WORLD_RANK --xla_dump_hlo_module_re=step"
-    launcher = [*mpirun(2), "sh", "-c", f'XLA_FLAGS="{dump}" exec "$@"', "sh"]
-    done = train(launcher, tmp_path, "--jit-compile", kind="generator", HVD_RASA_BUCKETS=2)
+    flags = ["--jit-compile", "--ga-steps", "2"]
+    dump = "--xla_dump_to=compiled --xla_dump_hlo_module_re=step"
+    done = train(mpirun(1), tmp_path, *flags, kind="generator", HVD_RASA_BUCKETS=2, XLA_FLAGS=dump)
     assert "compiling shape 2 of 2" in done.succeeded().output.partition("epoch 1/3")[0]
-    assert done.output.count("Mix them with --ga-steps 4") == 1
-    assert done.output.count("batch norm cannot be synchronised inside XLA") == 1
-    for rank in "01":
-        assert len(list((tmp_path / "compiled" / rank).glob("*before_optimizations.txt"))) == 2
+    assert len(list((tmp_path / "compiled").glob("*before_optimizations.txt"))) == 2
+    output = train(mpirun(2), tmp_path, *flags).succeeded().output
+    assert output.count("XLA cannot synchronise its batch norm") == 1 and "compiling" not in output

@@ -66,7 +66,7 @@ def test_update_is_stocks(here, name, xla):
     training = Training("--bs", 3, "--jit-compile", xla)
     assert is_supported(training.model)
     # Under XLA, the shape must have room for more frames than stock's batch has.
-    room = training.plan.buckets[0].shape.samples
+    room = training.plan.shape.samples
     padding = [
         part.width - batch.audio_lengths.min() if part.width < room - 1000 else 0
         for ((part, batch),) in training.steps()

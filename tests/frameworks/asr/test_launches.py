@@ -18,7 +18,7 @@ NOISE = "test_noise_is_the_same_on_all_ranks_and_dropout_is_not"
     ("ranks", "tests"),
     [
         (2, [f"{UPDATE}[xla-transducer]", BATCH_NORM, NOT_FINITE, CALLBACK]),
-        (3, [f"{UPDATE}[graph-transducer]"]),
+        (3, [f"{UPDATE}[graph-transducer]", f"{UPDATE}[graph-ctc]"]),
         pytest.param(1, [UPDATE], marks=pytest.mark.thorough),
         pytest.param(2, [UPDATE, BATCH_NORM, NOISE], marks=pytest.mark.thorough),
         pytest.param(3, [UPDATE, BATCH_NORM], marks=pytest.mark.thorough),

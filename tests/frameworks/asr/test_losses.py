@@ -25,7 +25,7 @@ def test_loss_and_gradient_are_stocks(stock, scale):
     targets = TrainLabel(tf.constant(labels, tf.int32), lengths)
     shape = (4, 14, 7, 5) if isinstance(stock, RnntLoss) else (4, 14, 5)
     logits = tf.constant(random.normal(0, scale, shape), tf.float32)
-    fast = clip_losses(stock, on_cpu_without_xla=True, blank_labels=False)
+    fast = clip_losses(stock, on_cpu_without_xla=True)
     assert fast != stock.call
     ours, stocks = (losses_and_gradient(f, targets, logits, frames) for f in (fast, stock.call))
     np.testing.assert_allclose(ours[0], stocks[0], rtol=1e-5, atol=1e-5)

@@ -1,5 +1,7 @@
 """Models, tokenizers and flags, in this process."""
 
+import os
+
 import jiwer
 import keras
 import numpy as np
@@ -14,14 +16,13 @@ from tensorflow_asr.utils import data_util, env_util, keras_util
 import hvd_rasa
 from examples.speech.make_clips import WORDS
 from hvd_rasa.errors import HvdRasaError
+from hvd_rasa.frameworks.asr.command import import_framework
 from hvd_rasa.frameworks.asr.data.audio import decode_file
 from hvd_rasa.frameworks.asr.fit.adam import fuse_adam
-from hvd_rasa.frameworks.asr.fit.resume import open_store
 from hvd_rasa.frameworks.asr.fit.validation import Validation
 from hvd_rasa.frameworks.asr.flags import read_flags, read_save_flags
 from hvd_rasa.frameworks.asr.project import load_pretrained, load_project
 from hvd_rasa.frameworks.asr.saving import save
-from hvd_rasa.snapshots.store import Snapshot
 from tests.frameworks.asr.projects import FLAGS, make_project
 from tests.frameworks.asr.updates import Training, scramble
 
@@ -63,23 +64,6 @@ def test_filler_rows_stay_out_of_batch_norm_under_xla(here):
     assert Training("--bs", 5, "--jit-compile").check_against_stock() == [2]
 
 
-def test_an_edited_callback_starts_afresh(here):
-    make_project(here, "jasper", clips=2)
-    training = Training()
-
-    def store(schedule):
-        callback = keras.callbacks.LearningRateScheduler(schedule)
-        return open_store(training.project, training.corpus, "", [callback])
-
-    first = store(lambda epoch: 0.1)
-    first.save(Snapshot(1, 0, {}, {}))
-    first.close(succeeded=False)
-    for schedule, resumes in [(lambda epoch: 0.2, False), (lambda epoch: 0.1, True)]:
-        later = store(schedule)
-        assert (later.latest() is not None) == resumes
-        later.close(succeeded=False)
-
-
 def test_what_xla_cannot_compile_is_named_with_the_remedy(here):
     make_project(here, "jasper", clips=2)
     training = Training("--jit-compile")
@@ -100,6 +84,72 @@ def test_mixed_precision_learns_through_its_overflows(here):
         keras.mixed_precision.set_global_policy("float32")
     assert training.model.compute_dtype == "float16"
     assert losses[-1] < losses[0] / 2
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "parts"),
+    [
+        ("ctc", {"encoder_trainable": False}, ["encoder"]),
+        (
+            "rnnt",
+            {"prediction_trainable": False, "joint_trainable": False},
+            ["predict_net", "joint_net"],
+        ),
+    ],
+)
+def test_no_tensor_of_a_frozen_part_changes(here, model, options, parts):
+    make_project(here, model, clips=2, options=options)
+    training = Training()
+    model = training.model
+    scramble(model)
+    before = model.get_weights()
+    training.updater.update(training.steps()[0], (0, 0))
+    same = {id(x) for x, old in zip(model.weights, before) if np.array_equal(x, old)}
+    assert same == {id(x) for part in parts for x in getattr(model, part).weights}
+    model.trainable = False
+    with pytest.raises(HvdRasaError, match="callback has changed whether .* is trainable"):
+        training.updater.update(training.steps()[0], (0, 1))
+
+
+def test_a_subclass_may_thaw_a_part_of_what_it_froze(here):
+    @keras.saving.register_keras_serializable("tests")
+    class Thawing(Conformer):
+        def __init__(self, **options):
+            super().__init__(**options)
+            self.encoder.trainable = False
+            self.encoder.linear.trainable = True
+
+    config = make_project(here, "transducer", clips=1) / "config.yml"
+    stock_name = "tensorflow_asr.models.transducer.conformer>Conformer"
+    config.write_text(config.read_text().replace(stock_name, "tests>Thawing"))
+    encoder = load_project(read_flags(ALL_FLAGS)).model.encoder
+    assert [id(x) for x in encoder.weights if x.trainable] == list(map(id, encoder.linear.weights))
+    make_project(here, "jasper", clips=1, options={"trainable": False})
+    with pytest.raises(HvdRasaError, match="all of the model is frozen"):
+        load_project(read_flags(ALL_FLAGS))
+
+
+@pytest.mark.parametrize(
+    ("tokenizer", "named"),
+    [("characters", "'é', '7'"), ("sentencepiece", "'é', '7'"), ("wordpiece", "'gé', '7'")],
+)
+def test_text_that_would_become_the_blank_is_a_bad_clip(here, tokenizer, named):
+    make_project(here, "jasper", clips=1, decoder=vocabulary(here, tokenizer))
+    if tokenizer == "wordpiece":
+        (here / "words").write_text("\n".join(["<unk>", *WORDS]))
+    with open("train.tsv", "r+") as manifest:
+        print(manifest.readlines()[1].rpartition("\t")[0], "Go gÉ 7", sep="\t", file=manifest)
+    with pytest.raises(HvdRasaError, match=f"train.tsv:3: the vocabulary lacks {named}\n"):
+        Training()
+
+
+def test_xlas_cache_is_ignored_on_a_cpu(here, monkeypatch):
+    flags = "--tf_xla_persistent_cache_directory='a b' --tf_xla_auto_jit=0"
+    (here / "flags").write_text(flags)
+    for given in (flags, "flags"):
+        monkeypatch.setenv("TF_XLA_FLAGS", given)
+        import_framework()
+        assert os.environ["TF_XLA_FLAGS"] == "--tf_xla_auto_jit=0"
 
 
 def test_pretrained_weights_load_where_they_fit(here):

@@ -54,12 +54,15 @@ def test_after_sigterm_two_ranks_go_on_as_three(tmp_path):
     assert "Resuming from epoch 2" in output and "epoch 1/3" not in output
 
 
-def test_a_snapshot_of_the_first_release_resumes(tmp_path):
+@pytest.mark.parametrize(("release", "step"), [("first", 2), ("second", 3)])
+def test_a_snapshot_of_a_release_resumes(tmp_path, release, step):
     case, folder = soak.Speech(), tmp_path / "project"
     case.make(folder)
-    shutil.copytree(CHECKOUT / "tests/releases/first/speech", folder / "model/snapshots")
+    (folder / "model/snapshots").mkdir(parents=True)
+    (snapshot,) = (CHECKOUT / "tests/releases" / release / "speech").glob("*.snapshot")
+    shutil.copy(snapshot, folder / "model/snapshots")
     output = soak.finish(case, folder).output
-    assert "Resuming from epoch 2, step 2" in output
-    # What the first release went on to log from this snapshot.
+    assert f"Resuming from epoch 2, step {step}" in output
+    # What both releases went on to log from their snapshots.
     losses = list(map(float, re.findall(r", loss ([\d.]+)", output)))
     assert losses == pytest.approx([82.17, 81.03], abs=0.05)

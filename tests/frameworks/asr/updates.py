@@ -45,14 +45,13 @@ class Training:
         )
         self.corpus = corpora["training"]
         static = shapes * self.project.flags.jit_compile
-        sizes = (rows, hvd_rasa.size(), self.project.batch_size, 1, static)
+        sizes = (rows, hvd_rasa.size(), self.project.batch_size, self.project.ga_steps, 1, static)
         self.plan = BucketPlan(self.corpus.sizes, lambda x, _: np.ones_like(x), *sizes)
-        micro_batches = self.project.ga_steps * self.plan.buckets[0].micro_batches
-        self.updater = Updater(self.project, corpora, micro_batches)
+        self.updater = Updater(self.project, self.corpus, self.plan)
         hvd_rasa.broadcast(self.model)
 
     def steps(self):
-        steps = self.plan.steps([0], hvd_rasa.rank(), self.project.ga_steps)
+        steps = self.plan.steps(self.plan.updates([0]), hvd_rasa.rank())
         return [[(part, self.corpus.collate(part)) for part in step] for step in steps]
 
     def check_against_stock(self, step_number=0):
@@ -91,9 +90,10 @@ class Training:
         return world().allgather("testing", self.model.get_weights())
 
     def _global_batches(self, step_number):
-        by_rank = [self.plan.steps([0], rank) for rank in range(hvd_rasa.size())]
-        batches = [[n for step in x for part in step for n in part.clips] for x in zip(*by_rank)]
-        return batches[step_number * self.project.ga_steps :][: self.project.ga_steps]
+        """As the ranks take them. In another order, stock's sums round differently."""
+        batches = [[batch] for batch in self.plan.updates([0])[step_number]]
+        by_rank = [self.plan.steps(batches, rank) for rank in range(hvd_rasa.size())]
+        return [[n for step in x for part in step for n in part.clips] for x in zip(*by_rank)]
 
     def _stock_step(self, weights, batches):
         """Stock's own input pipeline and step, on a model that our code has never touched."""
@@ -113,7 +113,7 @@ class Training:
             dataset.entries = [(clip.path, "", clip.transcript) for clip in clips]
             dataset.total_steps = len(clips)
             if self.updater.program.is_one_program:  # As stock pads when it has metadata.
-                _, dataset.max_input_length, dataset.max_label_length = self.plan.buckets[0].shape
+                _, dataset.max_input_length, dataset.max_label_length = self.plan.shape
             gradients = model._train_step(next(iter(dataset.create(len(clips)))))
             parts.append([tf.convert_to_tensor(x) * len(batch) / total for x in gradients])
         return model, list(map(sum, zip(*parts))), model.get_metrics_result()["loss"]

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import os
+from collections import Counter
 from typing import Iterator, Sequence
 
 import numpy as np
+import tensorflow as tf
 from tensorflow_asr.configs import DatasetConfig
 
 from hvd_rasa.cluster.job import current_job
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.frameworks.asr.data.cache import AudioCache
-from hvd_rasa.frameworks.asr.data.corpus import Clip, Corpus, Problem, read_clips
+from hvd_rasa.frameworks.asr.data.corpus import Clip, Corpus, Problem, manifest_items, read_clips
+from hvd_rasa.frameworks.asr.data.manifest import Entry, unquoted
 from hvd_rasa.frameworks.asr.data.records import record_files
 from hvd_rasa.frameworks.asr.project import Project
 from hvd_rasa.frameworks.asr.step.probe import Probe
@@ -32,17 +36,15 @@ def datasets_of(project: Project) -> dict[str, DatasetConfig]:
 
 
 def load_corpora(project: Project, probe: Probe, cache: AudioCache) -> dict[str, Corpus]:
-    job = current_job()
     corpora, lines = {}, []
     for use, dataset in datasets_of(project).items():
-        # Only rank 0 writes records, so the manifests are used unless every node has the records.
-        files = record_files(dataset) if project.flags.dataset_type == "tfrecord" else []
-        listed = bool(dataset.data_paths)
-        if not all(job.world.allgather(bool(files))) and listed:
-            files = []
-        if not files and not listed and use == "validation":
+        has_records = project.flags.dataset_type == "tfrecord"
+        files, listed = _records_for(dataset) if has_records else ([], [])
+        if not files and not dataset.data_paths and use == "validation":
             continue
         clips, problems = read_clips(dataset, files, project.tokenizer, cache)
+        if files and listed and not problems:
+            _require_as_listed(dataset, clips, listed)
         problems = _on_any_node([*problems, *_wrong_lengths(clips, probe, dataset.sample_rate)])
         bad = {problem.place[:2] for problem in problems}
         clips = [clip for clip in clips if clip.place[:2] not in bad]
@@ -61,6 +63,29 @@ def load_corpora(project: Project, probe: Probe, cache: AudioCache) -> dict[str,
         _require_same(use, corpus)
         _check_labels(project, corpus.clips, probe)
     return corpora
+
+
+def _records_for(dataset: DatasetConfig) -> tuple[list[str], list[Entry]]:
+    """The record files to read, and what any manifests list. A collective.
+
+    Records are a copy that nothing updates, so the manifests are read if their audio is there.
+    """
+    files, listed = record_files(dataset), []
+    if any(tf.io.gfile.exists(os.path.expanduser(str(x))) for x in dataset.data_paths or ()):
+        listed = [item for _, item in manifest_items(dataset) if isinstance(item, Entry)]
+    has_audio = any(os.path.exists(os.path.expanduser(entry.path)) for entry in listed)
+    is_only_copy = all(current_job().world.allgather(bool(files) and not has_audio))
+    return files if is_only_copy or not dataset.data_paths else [], listed
+
+
+def _require_as_listed(dataset: DatasetConfig, clips: Sequence[Clip], listed: list[Entry]) -> None:
+    recorded, wanted = (Counter(unquoted(x.transcript) for x in each) for each in (clips, listed))
+    if differences := (wanted - recorded) + (recorded - wanted):
+        raise HvdRasaError(
+            f"The records in {dataset.tfrecords_dir} were not made from {dataset.data_paths}, "
+            f"whose audio is missing: they differ in {next(iter(differences))[:200]!r}. Bring the "
+            "audio back, or remove data_paths to train on the records."
+        )
 
 
 def _wrong_lengths(clips: Sequence[Clip], probe: Probe, rate: int) -> Iterator[Problem]:
@@ -118,9 +143,3 @@ def _check_labels(project: Project, clips: Sequence[Clip], probe: Probe) -> None
                 f"{project.flags.config_path}: the model's vocab_size is {probe.vocabulary}, but "
                 f"the tokenizer gives label {clip.labels.max()} for {clip.place}."
             )
-    unknown = [clip for clip in clips if not clip.labels.all()]
-    if unknown and current_job().world.rank == 0:
-        logger.warning(
-            f"{counted(len(unknown), 'transcript')} with text outside the vocabulary, "
-            f"which becomes the blank label, as in stock. The first is at {unknown[0].place}"
-        )

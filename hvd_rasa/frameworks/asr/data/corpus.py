@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import itertools
 import os
 import time
 import zlib
@@ -13,7 +14,7 @@ from typing import Iterator, NamedTuple, Sequence, Union
 import numpy as np
 import tensorflow as tf
 from tensorflow_asr.configs import DatasetConfig
-from tensorflow_asr.tokenizers import Tokenizer
+from tensorflow_asr.tokenizers import Tokenizer, WordPieceTokenizer
 
 from hvd_rasa.batching.buckets import MicroBatch
 from hvd_rasa.cluster.job import current_job
@@ -24,6 +25,7 @@ from hvd_rasa.frameworks.asr.data.manifest import BadClip, Entry, read_manifest
 from hvd_rasa.util.console import logger
 
 _SECONDS_BETWEEN_LINES = 10
+_MOST_NAMED = 20
 _Item = Union[Entry, records.Record, BadClip]
 
 
@@ -115,13 +117,15 @@ def read_clips(
     tokenize = tokenize.get_concrete_function()
     clips, problems = [], []
     last_line = time.perf_counter()
-    items = _in_records(dataset, record_files) if record_files else _in_manifests(dataset)
-    for place, item in items:
+    listed = itertools.islice(manifest_items(dataset), job.node.rank, None, job.node.size)
+    for place, item in _in_records(dataset, record_files) if record_files else listed:
         try:
             path, samples, transcript = _decoded(item, dataset.sample_rate)
             labels = tokenize(tf.constant(transcript)).numpy()
             if not len(labels):
                 raise BadClip("the transcript is empty")
+            if not labels.all():
+                raise BadClip(f"the vocabulary lacks {_unknown(tokenizer, transcript)}")
         except BadClip as problem:
             problems.append(Problem(place, str(problem)))
             continue
@@ -135,8 +139,16 @@ def read_clips(
     return clips, [problem for share in shares for problem in share[1]]
 
 
-def _in_manifests(dataset: DatasetConfig) -> Iterator[tuple[Place, _Item]]:
-    node = current_job().node
+def _unknown(tokenizer: Tokenizer, transcript: str) -> str:
+    """The characters that become the blank label. With word pieces, whole words do."""
+    text = tokenizer.normalize_text(transcript, tokenizer.decoder_config).numpy().decode()
+    parts = dict.fromkeys(text.split() if isinstance(tokenizer, WordPieceTokenizer) else text)
+    # A space is stripped if it stands alone.
+    unknown = [part for part in parts if not all(tokenizer.tokenize(tf.constant(part)))] or [" "]
+    return ", ".join(map(repr, unknown[:_MOST_NAMED])) + (", ..." if unknown[_MOST_NAMED:] else "")
+
+
+def manifest_items(dataset: DatasetConfig) -> Iterator[tuple[Place, Entry | BadClip]]:
     if not isinstance(dataset.data_paths, list):
         raise HvdRasaError(f"data_paths must be a list of files, not {dataset.data_paths!r}.")
     for number, name in enumerate(map(str, dataset.data_paths)):
@@ -145,7 +157,7 @@ def _in_manifests(dataset: DatasetConfig) -> Iterator[tuple[Place, _Item]]:
                 content = file.read()
         except tf.errors.OpError as error:
             raise HvdRasaError(f"The manifest {name} cannot be read: {error.message}") from None
-        for line, item in list(read_manifest(content, name))[node.rank :: node.size]:
+        for line, item in read_manifest(content, name):
             yield Place(number, line, f"{name}:{line}"), item
 
 

@@ -47,7 +47,7 @@ def _is_header(line: str) -> bool:
 
 
 def _check_header(line: str, where: str) -> None:
-    names = [_unquoted(cell).upper() for cell in line.strip().split("\t")]
+    names = [unquoted(cell).upper() for cell in line.strip().split("\t")]
     reordered = sorted(names) == sorted(_COLUMNS) and names != _COLUMNS
     if len(names) != len(_COLUMNS) or reordered:
         raise HvdRasaError(
@@ -70,10 +70,10 @@ def _entry(line: str) -> Entry:
 
 
 def _cells(line: str) -> list[str]:
-    return [_unquoted(cell) for cell in line.split("\t", 2)]
+    return [unquoted(cell) for cell in line.split("\t", 2)]
 
 
-def _unquoted(cell: str) -> str:
+def unquoted(cell: str) -> str:
     quoted = re.fullmatch(r'"((?:[^"]|"")*)"', cell.strip())
     return quoted[1].replace('""', '"') if quoted else cell.strip()
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import uuid
 from typing import Iterable, Iterator
 
 import numpy as np
@@ -46,16 +47,16 @@ def write_records(dataset: DatasetConfig, count: int, records: Iterable[Record])
     tf.io.gfile.makedirs(folder)
     shards = np.array_split(np.arange(count), dataset.tfrecords_shards)
     paths = [os.path.join(folder, f"{dataset.stage}_{n + 1}.tfrecord") for n in range(len(shards))]
-    remaining = iter(records)
+    remaining, partial = iter(records), f"{uuid.uuid4().hex}.partial"  # Two jobs may be writing.
     for path, shard in zip(paths, shards):
-        with tf.io.TFRecordWriter(f"{path}.partial", _options(dataset)) as writer:
+        with tf.io.TFRecordWriter(f"{path}.{partial}", _options(dataset)) as writer:
             for _, (source, audio, transcript) in zip(shard, remaining):
                 example = tf.train.Example()
                 for name, value in zip(_FIELDS, (source.encode(), audio, transcript.encode())):
                     example.features.feature[name].bytes_list.value.append(value)
                 writer.write(example.SerializeToString())
     for path in paths:
-        tf.io.gfile.rename(f"{path}.partial", path, overwrite=True)
+        tf.io.gfile.rename(f"{path}.{partial}", path, overwrite=True)
 
 
 def _options(dataset: DatasetConfig) -> tf.io.TFRecordOptions:

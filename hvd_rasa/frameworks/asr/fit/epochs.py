@@ -5,18 +5,19 @@ from __future__ import annotations
 from concurrent.futures import ThreadPoolExecutor
 from typing import Iterator, Sequence
 
+import numpy as np
+
 from hvd_rasa.batching.buckets import BucketPlan, MicroBatch
-from hvd_rasa.callbacks.writers import atomic
 from hvd_rasa.cluster.ranks import world
 from hvd_rasa.cluster.report import stopwatch
 from hvd_rasa.data_parallel.agreement.changes import state_of
+from hvd_rasa.data_parallel.batch_norm import average_moving_statistics
 from hvd_rasa.frameworks.asr.data.corpus import Corpus
 from hvd_rasa.frameworks.asr.fit.updater import Loss, Step, Updater
 from hvd_rasa.frameworks.asr.fit.validation import Validation
 from hvd_rasa.frameworks.asr.project import SEED, Callbacks, Project
 from hvd_rasa.loop.epochs import Logs
 from hvd_rasa.loop.hooks import Hooks
-from hvd_rasa.util.patching import attach
 
 
 class Epochs:
@@ -35,9 +36,6 @@ class Epochs:
     def make_hooks(self, callbacks: Callbacks) -> Hooks:
         project, model = self._project, self._project.model
         learning = project.config.learning_config
-        if world().rank == 0:
-            for method in ("save", "save_weights"):
-                attach(model, method, atomic(getattr(model, method)))
         verbose = project.flags.verbose
         params = {"verbose": verbose, "epochs": learning.num_epochs, "steps": self.length}
         self._hooks = Hooks(
@@ -49,11 +47,21 @@ class Epochs:
         shuffles = self._project.config.data_config.train_dataset_config.shuffle
         seed = [SEED, epoch if shuffles else 0]
         self._epoch, self.loss = epoch, Loss()
-        self._steps = self._plans["training"].steps(seed, world().rank, self._project.ga_steps)
-        return len(self._steps)
+        self._updates = self._plans["training"].updates(seed)
+        return len(self._updates)
+
+    def clips_from(self, step: int) -> np.ndarray:
+        """All ranks' clips that the epoch has left."""
+        return np.array([n for x in self._updates[step:] for batch in x for n in batch], np.int64)
+
+    def go_on_with(self, clips: np.ndarray, step: int) -> None:
+        """For a resume. With another global batch, the epoch's plan would leave other clips."""
+        if not np.array_equal(clips, self.clips_from(step)):
+            self._updates[step:] = self._plans["training"].updates_of(clips)
 
     def steps(self, first: int) -> Iterator[None]:
-        collated = _collated(self._corpora["training"], self._steps[first:])
+        steps = self._plans["training"].steps(self._updates, world().rank)
+        collated = _collated(self._corpora["training"], steps[first:])
         for number, step in enumerate(collated, first):
             self._number, self._step = number, step
             yield
@@ -68,7 +76,7 @@ class Epochs:
         return {"loss": self.loss.mean} if self.loss.clips else {}
 
     def end_epoch(self) -> Logs:
-        self._updater.average_statistics()
+        average_moving_statistics(self._project.model)
         return {"loss": self.loss.mean}
 
     def validates(self, epoch: int) -> bool:
@@ -76,7 +84,8 @@ class Epochs:
 
     def validate(self) -> Logs:
         hooks, validation = self._hooks.local, self._validation
-        steps = self._plans["validation"].steps([SEED], world().rank)
+        plan = self._plans["validation"]
+        steps = plan.steps(plan.updates([SEED]), world().rank)
         for number, step in enumerate(_collated(self._corpora["validation"], steps)):
             hooks.on_test_batch_begin(number)
             validation.add(step)

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from hvd_rasa import keras_compat
-from hvd_rasa.batching.buckets import MicroBatch
+from hvd_rasa.batching.buckets import BucketPlan, MicroBatch
 from hvd_rasa.cluster.allocator import return_freed_memory
 from hvd_rasa.cluster.graph_calls import ordering_counter
 from hvd_rasa.cluster.job import current_job
@@ -21,12 +21,12 @@ from hvd_rasa.data_parallel.losses.weighting import micro_batch_weight
 from hvd_rasa.data_parallel.randomness import key_of
 from hvd_rasa.data_parallel.skips import SkippedUpdates
 from hvd_rasa.data_parallel.synchroniser import synchronisers_of
+from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.frameworks.asr.data.corpus import Batch, Corpus
 from hvd_rasa.frameworks.asr.fit.adam import fuse_adam
 from hvd_rasa.frameworks.asr.fit.noise import GradientNoise, WeightNoise
 from hvd_rasa.frameworks.asr.project import SEED, Project, config_errors
 from hvd_rasa.frameworks.asr.step.program import Program
-from hvd_rasa.util.console import logger
 
 _MOST_NAMED = 10
 Step = Sequence[tuple[MicroBatch, Batch]]
@@ -45,21 +45,19 @@ class Loss(NamedTuple):
 
 
 class Updater:
-    def __init__(self, project: Project, corpora: dict[str, Corpus], micro_batches: int) -> None:
-        """`micro_batches` is the most that one update may have."""
+    def __init__(self, project: Project, corpus: Corpus, plan: BucketPlan) -> None:
         model, learning = project.model, project.config.learning_config
-        self._model, self._corpus = model, corpora["training"]
-        blank_labels = not all(clip.labels.all() for x in corpora.values() for clip in x.clips)
-        common = {"blank_labels": blank_labels, "on_cpu": current_job().device.gpu is None}
-        self.program = Program(model, training=True, xla=project.flags.jit_compile, **common)
-        self.evaluation = Program(model, training=False, xla=False, **common)
+        self._model, self._corpus = model, corpus
+        on_cpu = current_job().device.gpu is None
+        self.program = Program(model, training=True, xla=bool(plan.static_shapes), on_cpu=on_cpu)
+        self.evaluation = Program(model, training=False, xla=False, on_cpu=on_cpu)
         noise = None
         if learning.gradn_config:
             with config_errors(
                 project.flags.config_path, "learning_config.gradn_config needs step and stddev"
             ):
                 noise = GradientNoise(model.optimizer, learning.gradn_config)
-        optimizer = DistributedOptimizer(model.optimizer, micro_batches, after_reduction=noise)
+        optimizer = DistributedOptimizer(model.optimizer, plan.micro_batches, after_reduction=noise)
         optimizer.build(model.trainable_weights)
         fuse_adam(optimizer, model.trainable_weights)
         (self._synchroniser,) = synchronisers_of(model)
@@ -71,13 +69,9 @@ class Updater:
         self._scales_loss = keras_compat.inner_optimizer(optimizer) is not optimizer
         with config_errors(project.flags.config_path, "learning_config.gwn_config"):
             self._weight_noise = WeightNoise(model, learning.gwn_config)
-        self._is_local = self.program.is_one_program
         self._statistics = [x.value for x in batch_norm.moving_statistics(model)]
-        if batch_norm.synchronise_batch_norm(model) and self._is_local and world().rank == 0:
-            logger.info(
-                "batch norm cannot be synchronised inside XLA: each rank uses its own clips, and "
-                "the running statistics are averaged after each epoch"
-            )
+        batch_norm.synchronise_batch_norm(model)
+        self._weights = [(weight, weight.trainable) for weight in model.weights]
         self.skips = SkippedUpdates(world().rank == 0)
 
     def dry_run(self, batch: Batch) -> None:
@@ -88,16 +82,17 @@ class Updater:
 
     def update(self, step: Step, position: Sequence[int]) -> Loss:
         """Returns all ranks' loss, which is empty after a skip. `position` keys the randomness."""
+        if changed := [x.path for x, was in self._weights if x.trainable != was]:
+            raise HvdRasaError(
+                f"A callback has changed whether {changed[0]} is trainable. Use the config."
+            )
         statistics = self._read_statistics()
         counts, figures = [], []
         phase = "compute" if self._has_updated else "preparation"  # The first has the tracing.
         with stopwatch.phase(phase), self._weight_noise.added():
             for number, (micro_batch, batch) in enumerate(step):
                 clips = len(micro_batch.clips)
-                untouched = self._read_statistics() if self._is_local and not clips else None
                 outcome = self.program.run(batch, _key(*position, number))
-                if untouched:
-                    self._write_statistics(untouched)
                 if clips:
                     counts.append(clips)
                     figures += [
@@ -123,10 +118,6 @@ class Updater:
             self._has_updated = True
             return_freed_memory()  # What optimising the graphs took.
         return loss
-
-    def average_statistics(self) -> None:
-        """Averages the moving statistics of batch norm layers that saw only one rank's clips."""
-        batch_norm.average_moving_statistics(self._model, synchronised_too=self._is_local)
 
     def _skip(self, step: Step) -> None:
         self._synchroniser.discard()

@@ -15,10 +15,10 @@ from hvd_rasa.frameworks.asr.step.lattice import paths_through
 ClipLosses = Callable[[TrainLabel, TrainOutput], tf.Tensor]
 
 
-def clip_losses(stock: Loss, on_cpu_without_xla: bool, blank_labels: bool) -> ClipLosses:
+def clip_losses(stock: Loss, on_cpu_without_xla: bool) -> ClipLosses:
     if type(stock) is RnntLoss:
         return _transducer
-    if type(stock) is CtcLoss and on_cpu_without_xla and not blank_labels:
+    if type(stock) is CtcLoss and on_cpu_without_xla:
         return _ctc
     return stock.call
 

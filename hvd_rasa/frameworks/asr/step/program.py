@@ -1,7 +1,7 @@
 """Traces a model's forward and backward pass: once for all shapes, or with XLA for each of a few.
 
 XLA compiles a Conformer in parts, between which batch norm is synchronised, and any other model
-as a whole.
+as a whole, which it can only if the ranks need not meet in it.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow_asr.schemas import PredictInput, TrainInput, TrainLabel, TrainOutput
 
-from hvd_rasa.data_parallel.batch_norm import normalising_locally
+from hvd_rasa.data_parallel.batch_norm import moving_statistics, normalising_locally
 from hvd_rasa.data_parallel.losses.weighting import micro_batch_weight
 from hvd_rasa.data_parallel.randomness import Draws, key_of
 from hvd_rasa.errors import HvdRasaError
@@ -46,17 +46,17 @@ class Outcome(NamedTuple):
     gradients: list[tf.Tensor | None] | None = None
 
 
+def can_compile(model: tf.keras.Model, ranks: int) -> bool:
+    return is_supported(model) or ranks == 1 or not moving_statistics(model)
+
+
 class Program:
-    def __init__(
-        self, model: tf.keras.Model, training: bool, xla: bool, blank_labels: bool, on_cpu: bool
-    ) -> None:
+    def __init__(self, model: tf.keras.Model, training: bool, xla: bool, on_cpu: bool) -> None:
         self._model, self._training, self._xla, self._draws = model, training, xla, Draws()
         self._encoder = Encoder(model, xla) if is_supported(model) else None
         self.is_one_program = xla and not self._encoder
         self._joint = FusedJoint(model.joint_net, on_cpu, xla) if can_fuse(model) else None
-        self._losses = clip_losses(
-            model.tfasr_loss, on_cpu and not self.is_one_program, blank_labels
-        )
+        self._losses = clip_losses(model.tfasr_loss, on_cpu and not self.is_one_program)
         # A GPU has cuDNN for these.
         self._lstms = plain_lstms(model.predict_net) if self._joint and on_cpu and not xla else []
         self._skips_silence = (
