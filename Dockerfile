@@ -1,9 +1,7 @@
 # docker build --target rasa -t hvd-rasa:rasa .    The other targets: asr, rasa-cuda, asr-cuda.
 # launch/envs pins the Python packages, and also the CUDA libraries that TensorFlow loads. NVIDIA's
-# images only give nvcc to the build, since theirs lack libdevice and ptxas, or the right cuDNN.
+# images are not used, since they lack libdevice and ptxas, or the right cuDNN.
 ARG BASE=debian:12.11-slim
-ARG RASA_CUDA=nvidia/cuda:11.8.0
-ARG ASR_CUDA=nvidia/cuda:12.5.1
 
 FROM ubuntu:22.04 AS cuda-base
 # These have NVIDIA's container runtime mount the driver. Some clusters put it in /usr/local/nvidia.
@@ -12,7 +10,7 @@ ENV PATH=/opt/hvd-rasa/env/bin:/usr/local/nvidia/bin:$PATH LANG=C.UTF-8
 ENV LD_LIBRARY_PATH=/opt/hvd-rasa/env/cuda/lib:/usr/local/nvidia/lib64
 ENV XLA_FLAGS=--xla_gpu_cuda_data_dir=/opt/hvd-rasa/env/cuda
 
-FROM ${ASR_CUDA}-devel-ubuntu22.04 AS asr-cuda-build
+FROM ubuntu:22.04 AS asr-cuda-build
 COPY . /opt/hvd-rasa/source
 RUN HOROVOD_GPU_OPERATIONS=NCCL /opt/hvd-rasa/source/launch/image/build asr
 
@@ -23,7 +21,7 @@ USER 1000
 WORKDIR /project
 CMD ["hvd-rasa", "doctor"]
 
-FROM ${RASA_CUDA}-devel-ubuntu22.04 AS rasa-cuda-build
+FROM ubuntu:22.04 AS rasa-cuda-build
 COPY . /opt/hvd-rasa/source
 RUN HOROVOD_GPU_OPERATIONS=NCCL /opt/hvd-rasa/source/launch/image/build rasa
 

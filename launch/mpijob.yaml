@@ -19,7 +19,8 @@ spec:
         spec:
           containers:
             - name: launcher
-              image: hvd-rasa:rasa
+              # The workers get the launcher's paths, so all share one image. For GPUs: hvd-rasa:rasa-cuda
+              image: &image hvd-rasa:rasa
               command: [/opt/hvd-rasa/source/launch/mpirun]
               args: [--interface, eth0, /etc/mpi/hostfile, rasa, train]
               workingDir: /project
@@ -35,7 +36,7 @@ spec:
             fsGroup: 1000
           containers:
             - name: worker
-              image: hvd-rasa:rasa
+              image: *image
               command: [/opt/hvd-rasa/source/launch/image/sshd]
               readinessProbe:
                 tcpSocket:
@@ -44,7 +45,7 @@ spec:
                 limits:
                   cpu: 4
                   memory: 8Gi
-                  # nvidia.com/gpu: 4
+                  # nvidia.com/gpu: 4 # With the CUDA image above.
               volumeMounts:
                 - name: project # The model and the snapshots must outlive the pod.
                   mountPath: /project

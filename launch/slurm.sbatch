@@ -13,7 +13,7 @@ set -uo pipefail
 
 [[ $# -gt 0 ]] || { echo "usage: sbatch launch/slurm.sbatch COMMAND..." >&2 && exit 2; }
 
-# scancel signals mpirun too, which then gives the ranks this many seconds for a snapshot.
+# scancel signals every process. Open MPI 4 then gives the ranks this many seconds for a snapshot.
 export OMPI_MCA_odls_base_sigkill_timeout=5
 hvd-rasa run -np "$SLURM_NTASKS" ${INTERFACE:+--interface "$INTERFACE"} -- "$@" &
 job=$!
@@ -21,4 +21,6 @@ job=$!
 # Slurm requeues a job that is pre-empted or loses a node. Shortly before the time limit, this has
 # the ranks write a snapshot and stop, and then requeues it too.
 trap 'kill -USR1 $job; wait $job || scontrol requeue "$SLURM_JOB_ID"; exit' USR1
+# If this script ended at scancel's signal, Slurm would kill the ranks while they save.
+trap 'kill -TERM $job; wait $job; exit' TERM
 wait $job

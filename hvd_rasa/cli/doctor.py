@@ -1,4 +1,7 @@
-"""`hvd-rasa doctor`: checks each rank, times the links between them, and says what to mend."""
+"""`hvd-rasa doctor`: checks each rank, times the links between them, and says what to mend.
+
+A fault stops what is installed from working. What is only absent or slow gets a warning.
+"""
 
 from __future__ import annotations
 
@@ -15,14 +18,22 @@ import numpy as np
 
 from hvd_rasa.cluster import installation, launcher
 from hvd_rasa.cluster.comparison import differences
-from hvd_rasa.cluster.devices import Device, claim_device, container_cores, have_own_cards
+from hvd_rasa.cluster.devices import (
+    Device,
+    allowed_cores,
+    claim_device,
+    container_cores,
+    have_own_cards,
+)
+from hvd_rasa.cluster.gpus import INSTALL_ADVICE, pin_before_mpi, visible_gpus
 from hvd_rasa.cluster.group import Group
-from hvd_rasa.cluster.pinning import GPU_ADVICE, pin_before_mpi
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.kernels.library import native
+from hvd_rasa.run.mpirun import search_path
 from hvd_rasa.settings import read_settings
 from hvd_rasa.util.console import counted, readable_size
 
+_NO_MPI = "no MPI"
 _LEAST_MEMORY = 1 << 30
 _LEAST_BANDWIDTH = 100e6  # Bytes a second. A gigabit link carries 125e6.
 _LARGE_MESSAGE = 16 << 20
@@ -31,10 +42,10 @@ _LARGE_MESSAGE = 16 << 20
 @dataclass
 class Findings:
     device: Device
-    versions: dict[str, str]
-    faults: list[str] = field(default_factory=list)
+    faults: list[str]
+    versions: dict[str, str] = field(default_factory=installation.versions)
     warnings: list[str] = field(default_factory=list)
-    mpi: str = "none"
+    mpi: str = _NO_MPI
     horovod: str = "not usable"
     horovod_loads: bool = False
     passed: list[str] = field(default_factory=list)  # The trials that worked on the device.
@@ -48,28 +59,36 @@ def add_to(commands: argparse._SubParsersAction) -> None:
 
 
 def examine() -> int:
-    world, library, faults = Group(), "none", []
-    pin = pin_before_mpi()
+    world, library, faults = Group(), _NO_MPI, []
+    gpus, pin = visible_gpus(), pin_before_mpi()
+    has_mpi = launcher.under_mpi() or shutil.which("mpirun", path=search_path())
     try:
-        mpi = launcher.start_mpi()
-        world = Group(mpi.COMM_WORLD)
-        library = mpi.Get_library_version().split(",")[0].strip("\0\n")
+        if has_mpi:
+            mpi = launcher.start_mpi()
+            world = Group(mpi.COMM_WORLD)
+            library = mpi.Get_library_version().split(",")[0].split("\n")[0].strip("\0")
     except HvdRasaError as error:
         faults.append(str(error))
     node = world.on_this_node()
-    cores = min(len(set().union(*node.allgather(os.sched_getaffinity(0)))), container_cores())
-    mine = Findings(claim_device(node, None, pin), installation.versions(), faults, mpi=library)
+    cores = min(len(set().union(*node.allgather(allowed_cores()))), container_cores())
+    mine = Findings(claim_device(node, None, pin), faults, mpi=library)
+    if not has_mpi:
+        mine.warnings.append(f"with no MPI, a job has one rank. {launcher.MPI_ADVICE}")
     _check_software(mine)
     _check_device(mine)
-    _check_horovod(mine)
+    transport = os.environ.get("HVD_RASA_TRANSPORT", "").strip().lower()
+    on_cards = have_own_cards(world.allgather(mine.device)) and max(world.size, len(gpus)) > 1
+    needs_horovod = transport == "horovod" or bool(has_mpi and on_cards and transport != "mpi")
+    _check_horovod(mine, needs_horovod)
     _check_share(mine, cores, node.allgather(mine.device))
-    if all(world.allgather(mine.horovod_loads and library != "none")):
+    if all(world.allgather(mine.horovod_loads and library != _NO_MPI)):
         _check_allreduce(mine, world)
     by_rank = world.allgather(mine)
     links = _time_allreduce(world) if world.size > 1 else None
+    versions = world.allgather(installation.versions(needs_horovod))
     faults = _by_node(by_rank, "faults") + [
         f"{line}. Install the same versions on every node."
-        for line in differences([x.device.node for x in by_rank], [x.versions for x in by_rank])
+        for line in differences([x.device.node for x in by_rank], versions)
     ]
     if world.rank == 0:
         _show(by_rank, links, faults)
@@ -83,8 +102,6 @@ def _check_software(found: Findings) -> None:
             check()
         except HvdRasaError as error:
             found.faults.append(str(error))
-    if not launcher.under_mpi() and not shutil.which("mpirun"):
-        found.faults.append("mpirun is missing. Run: sudo apt-get install openmpi-bin")
     for name in installation.SUPPORTED_FRAMEWORKS:
         if name in found.versions and (fault := installation.framework_fault(name)):
             found.faults.append(f"{fault} Install that.")
@@ -95,7 +112,8 @@ def _check_device(found: Findings) -> None:
         found.faults.append("TensorFlow is missing. Install it, or Rasa or TensorFlowASR.")
         return
     if fault := found.device.gpu_fault:
-        found.faults.append(f"TensorFlow cannot use the GPU: {fault} {GPU_ADVICE}")
+        kind = found.warnings if INSTALL_ADVICE in fault else found.faults
+        kind.append(f"TensorFlow cannot use the GPU: {fault}")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     try:
         from hvd_rasa.cluster.trial import TRIALS, device_faults
@@ -107,20 +125,24 @@ def _check_device(found: Findings) -> None:
     found.passed += [name for name in TRIALS if name not in faults]
 
 
-def _check_horovod(found: Findings) -> None:
+def _check_horovod(found: Findings, is_needed: bool) -> None:
+    if not (is_needed or installation.package_folder("horovod")):
+        found.horovod = "not installed"
+        return
+    complaints = found.faults if is_needed else found.warnings
     if fault := installation.horovod_fault():
-        found.faults.append(fault)
+        complaints.append(fault)
         return
     try:
         import horovod.tensorflow as hvd
     except Exception as error:
-        found.faults.append(f"Horovod does not load ({error}). {installation.BUILD_ADVICE}")
+        complaints.append(f"Horovod does not load ({error}). {installation.BUILD_ADVICE}")
         return
     built = {"MPI": hvd.mpi_built(), "NCCL": hvd.nccl_built(), "Gloo": hvd.gloo_built()}
     found.horovod = "built with " + ", ".join(name for name in built if built[name])
     found.horovod_loads = built["MPI"]
     if not built["MPI"]:
-        found.faults.append(f"Horovod was built without MPI. {installation.BUILD_ADVICE}")
+        complaints.append(f"Horovod was built without MPI. {installation.BUILD_ADVICE}")
     if found.device.gpu is not None and not built["NCCL"]:
         found.warnings.append(f"Horovod has no NCCL. {installation.BUILD_ADVICE} --device cuda")
 
@@ -128,20 +150,15 @@ def _check_horovod(found: Findings) -> None:
 def _check_allreduce(found: Findings, world: Group) -> None:
     """As in training, it runs on the GPUs only if each rank has a card of its own."""
     import horovod.tensorflow as hvd
-    import tensorflow as tf
+
+    from hvd_rasa.cluster.trial import allreduce_fault
 
     kind = "GPU" if have_own_cards(world.allgather(found.device)) else "CPU"
     hvd.init(world.comm)
-    try:
-        with tf.device(f"/{kind}:0"):
-            total = hvd.allreduce(tf.fill([1024], world.rank + 1.0), op=hvd.Sum).numpy()
-        if (total == world.size * (world.size + 1) / 2).all():
-            found.passed.append("a Horovod allreduce")
-        else:
-            found.faults.append(f"a Horovod allreduce gave a wrong result on the {kind}.")
-    except tf.errors.OpError as error:
-        advice = " NCCL_DEBUG=INFO shows why." if kind == "GPU" else ""
-        found.faults.append(f"a Horovod allreduce failed on the {kind} ({error.message}).{advice}")
+    if fault := allreduce_fault(hvd, kind):
+        found.faults.append(fault)
+    else:
+        found.passed.append("a Horovod allreduce")
     world.barrier()  # One rank's shutdown would fail a call that another has yet to finish.
     hvd.shutdown()  # Its thread spins, and would slow the timing of the links.
 
@@ -207,8 +224,8 @@ def _show(
         print(f"allreduce: latency {links[0] * 1e6:,.0f} us, bandwidth {links[1] / 1e6:,.0f} MB/s")
         if links[1] < _LEAST_BANDWIDTH:
             warnings.append("the link is slow. Choose a faster one with --interface.")
-    else:
-        print("To time the links between ranks, run: horovodrun -np 2 hvd-rasa doctor")
+    elif first.mpi != _NO_MPI:
+        print("To time the links between ranks, run: hvd-rasa run -np 2 hvd-rasa doctor")
     for line in [*(f"warning: {x}" for x in warnings), *(f"fault: {x}" for x in faults)]:
         print(line)
     print(f"{counted(len(faults), 'fault')} found", flush=True)

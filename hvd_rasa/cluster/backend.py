@@ -399,8 +399,7 @@ def backend_for(ranks: Lockstep) -> Backend:
     if not 1 < ranks.size == job.world.size or job.settings.transport == "mpi":
         return MpiBackend(ranks)
     suits_nccl = have_own_cards(job.devices)
-    use_horovod = suits_nccl or job.settings.transport == "horovod"
-    backend = HorovodBackend(ranks) if use_horovod else MpiBackend(ranks)
+    backend = HorovodBackend(ranks) if job.uses_horovod else MpiBackend(ranks)
     if suits_nccl and not horovod().nccl_built():
         _warn_of_host(f"Horovod has no NCCL. {BUILD_ADVICE} --device cuda")
     elif not suits_nccl and any(device.gpu for device in job.devices):

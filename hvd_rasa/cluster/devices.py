@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import Iterator, Sequence
 
 import psutil
+from threadpoolctl import threadpool_limits
 
-from hvd_rasa.cluster import cores
-from hvd_rasa.cluster.gpus import Gpu
+from hvd_rasa.cluster.gpus import Gpu, Pin, pin_gpu
 from hvd_rasa.cluster.group import Group
-from hvd_rasa.cluster.pinning import GPU_ADVICE, Pin, pin_gpu
 from hvd_rasa.util.console import counted
+
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TF_NUM_INTRAOP_THREADS")
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Device:
     gpu: str | None = None  # The GPU on which TensorFlow runs.
     card: str | None = None  # The UUID of the card that holds that GPU.
     gpu_fault: str | None = None  # Why the rank has no GPU, although its node has one.
+    host_memory: int = 0  # A rank with a GPU has this share of the node's bytes too.
 
 
 def claim_device(node: Group, threads: int | None, pin: Pin | None) -> Device:
@@ -34,19 +36,20 @@ def claim_device(node: Group, threads: int | None, pin: Pin | None) -> Device:
     pin = pin or pin_gpu(node.rank)
     gpu, gpus = pin.gpu, node.allgather(pin.gpu)
     if threads is None:
-        near = [cores.cores_near(theirs.bus) if theirs else set() for theirs in gpus]
-        bound = cores.divide_cores(node.allgather(os.sched_getaffinity(0)), near)
-        threads = cores.share_of_cores(bound[node.rank], bound, container_cores())
-        cores.bind_process(bound[node.rank])
-    cores.limit_threads(threads)
+        near = [cores_near(theirs.bus) if theirs else set() for theirs in gpus]
+        bound = divide_cores(node.allgather(allowed_cores()), near)
+        threads = share_of_cores(bound[node.rank], bound, container_cores())
+        if bound[node.rank] != allowed_cores():
+            bind_process(bound[node.rank])
+    limit_threads(threads)
     memory = min(node.allgather(available_memory())) // node.size
     if not gpu:
         os.environ.setdefault("TF_NUM_INTEROP_THREADS", str(min(threads, 2)))
         return Device(socket.gethostname(), threads, memory, gpu_fault=pin.fault)
     sharers = [theirs for theirs in gpus if theirs and theirs.uuid == gpu.uuid]
     # A GPU that does not give its memory, as on a Jetson, uses the node's.
-    memory = gpu.memory // len(sharers) or memory
-    return Device(socket.gethostname(), threads, memory, gpu.name, gpu.card)
+    on_gpu = gpu.memory // len(sharers) or memory
+    return Device(socket.gethostname(), threads, on_gpu, gpu.name, gpu.card, host_memory=memory)
 
 
 def as_if_shared(alone: Device, gpus: Sequence[Gpu], ranks: int) -> list[Device]:
@@ -56,7 +59,8 @@ def as_if_shared(alone: Device, gpus: Sequence[Gpu], ranks: int) -> list[Device]
         return [replace(alone, threads=threads, memory=alone.memory // ranks)] * ranks
     memory = alone.memory // math.ceil(ranks / len(gpus))
     cards = (gpus[rank % len(gpus)] for rank in range(ranks))
-    return [Device(alone.node, threads, memory, gpu.name, gpu.card) for gpu in cards]
+    each = replace(alone, threads=threads, memory=memory, host_memory=alone.host_memory // ranks)
+    return [replace(each, gpu=gpu.name, card=gpu.card) for gpu in cards]
 
 
 def have_own_cards(devices: Sequence[Device]) -> bool:
@@ -68,8 +72,89 @@ def unusable_gpus(devices: Sequence[Device]) -> str | None:
     """Returns one message for all the ranks that could not use their GPUs."""
     faults = dict.fromkeys(f"On {x.node}, {x.gpu_fault}" for x in devices if x.gpu_fault)
     ranks = counted(sum(bool(device.gpu_fault) for device in devices), "rank")
+    choice = 'Set CUDA_VISIBLE_DEVICES="" to choose the CPU.'
     heading = f"TENSORFLOW CANNOT USE THE GPU, so {ranks} will run on the CPU."
-    return "\n  ".join([heading, *faults, GPU_ADVICE]) if faults else None
+    return "\n  ".join([heading, *faults, choice]) if faults else None
+
+
+def allowed_cores() -> set[int]:
+    """Only Linux binds processes to cores."""
+    if hasattr(os, "sched_getaffinity"):
+        return os.sched_getaffinity(0)
+    return set(range(os.cpu_count() or 1))
+
+
+def share_of_cores(mine: set[int], by_rank: Sequence[set[int]], quota: float) -> int:
+    """A core that several ranks may run on counts as a fraction for each of them."""
+    share = sum(1 / sum(core in cores for cores in by_rank) for core in mine)
+    return max(1, int(min(share, quota / len(by_rank)) + 1e-6))
+
+
+def divide_cores(
+    allowed: Sequence[set[int]], near: Sequence[set[int]], root: Path = Path("/")
+) -> list[set[int]]:
+    """Returns the CPUs to bind each rank to: whole physical cores, near its GPU if it has one.
+
+    A step moves between threads several times, and unbound they wake on other ranks' cores. But
+    cores that do not divide evenly stay shared, so that none is idle.
+    """
+    if any(theirs != allowed[0] for theirs in allowed):
+        return list(allowed)  # The launcher has bound the ranks.
+    free = _physical_cores(allowed[0], root)
+    # Where only some cores have hyperthreads, equal numbers of cores would be unequal shares.
+    if len(free) < len(allowed) or len(set(map(len, free))) > 1:
+        free = [{cpu} for core in free for cpu in sorted(core)]
+    each, left_over = divmod(len(free), len(allowed))
+    if left_over:
+        return [mine & nearby or mine for mine, nearby in zip(allowed, near)]
+    taken: list[list[set[int]]] = [[] for _ in allowed]
+    # Every rank takes what is near it before any takes what is far.
+    for wishes in (near, allowed):
+        for mine, wanted in zip(taken, wishes):
+            mine += [core for core in free if core <= wanted][: each - len(mine)]
+            free = [core for core in free if core not in mine]
+    return [set().union(*mine) for mine in taken]
+
+
+def cores_near(bus: str, root: Path = Path("/")) -> set[int]:
+    """Returns the CPUs of the NUMA node that holds this PCI address, or none if unknown."""
+    return _read_cpus(root / "sys/bus/pci/devices" / bus / "local_cpulist")
+
+
+def bind_process(cpus: set[int]) -> None:
+    """Linux binds one thread at a time, and MPI and BLAS have started theirs already."""
+    for thread in psutil.Process().threads():
+        with contextlib.suppress(ProcessLookupError):
+            os.sched_setaffinity(thread.id, cpus)
+
+
+def limit_threads(threads: int) -> None:
+    for name in _THREAD_VARIABLES:
+        os.environ[name] = str(threads)
+    threadpool_limits(threads)  # NumPy's BLAS read the variables when it loaded.
+
+
+def _physical_cores(cpus: set[int], root: Path) -> list[set[int]]:
+    """Groups hyperthreads, and keeps each socket's cores together, as their numbers may not."""
+
+    def place(cpu: int) -> tuple[int, ...]:
+        folder = root / f"sys/devices/system/cpu/cpu{cpu}/topology"
+        socket = _read_cpus(folder / "core_siblings_list") or {0}
+        return min(socket), min(_read_cpus(folder / "thread_siblings_list") or {cpu})
+
+    cores: dict[tuple[int, ...], set[int]] = {}
+    for cpu in cpus:
+        cores.setdefault(place(cpu), set()).add(cpu)
+    return [cores[key] for key in sorted(cores)]
+
+
+def _read_cpus(path: Path) -> set[int]:
+    """Reads a list such as 0-3,8."""
+    try:
+        spans = [[int(end) for end in span.split("-")] for span in path.read_text().split(",")]
+    except (OSError, ValueError):
+        return set()
+    return {cpu for span in spans for cpu in range(span[0], span[-1] + 1)}
 
 
 def container_cores(root: Path = Path("/")) -> float:

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import Callable, SupportsIndex
 
-import tensorflow as tf
-
 from hvd_rasa.util.patching import Patch
 
 
@@ -19,6 +17,9 @@ class _OwnDevice(list):
 
 
 def listing_at(local_rank: int, kind: str = "GPU") -> list[Patch]:
+    """Keeps `gpus[hvd.local_rank()]` in a Horovod script working once a rank has one GPU."""
+    import tensorflow as tf
+
     def listed(stock: Callable[..., list[object]], device_type: str | None = None) -> list[object]:
         devices = stock(device_type)
         if device_type != kind or len(devices) != 1:

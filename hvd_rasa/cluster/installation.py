@@ -32,10 +32,10 @@ def tensorflow_version() -> str | None:
     return version_of(*_TENSORFLOWS)
 
 
-def versions() -> dict[str, str]:
+def versions(with_horovod: bool = True) -> dict[str, str]:
     """Returns the versions of all the software that affects what a rank computes."""
     found = {"Python": "{}.{}".format(*sys.version_info), "tensorflow": tensorflow_version()}
-    found.update({name: version_of(name) for name in _OTHERS})
+    found.update({name: version_of(name) for name in _OTHERS if with_horovod or name != "horovod"})
     return {name: version for name, version in found.items() if version}
 
 

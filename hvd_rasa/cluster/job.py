@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import functools
+import os
 import sys
 from dataclasses import dataclass, field
 from types import ModuleType
@@ -13,11 +14,11 @@ from hvd_rasa.cluster import installation, launcher
 from hvd_rasa.cluster.allocator import keep_freed_memory
 from hvd_rasa.cluster.comparison import require_alike
 from hvd_rasa.cluster.control import Control
-from hvd_rasa.cluster.devices import Device, claim_device, unusable_gpus
+from hvd_rasa.cluster.devices import Device, claim_device, have_own_cards, unusable_gpus
 from hvd_rasa.cluster.failure import FailureWatch, Stopper
+from hvd_rasa.cluster.gpus import pin_before_mpi
 from hvd_rasa.cluster.group import Group
 from hvd_rasa.cluster.heartbeat import Heartbeat
-from hvd_rasa.cluster.pinning import pin_before_mpi
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.settings import Settings, read_settings
 from hvd_rasa.util.console import logger
@@ -46,7 +47,20 @@ class Job:
     @property
     def memory_budget(self) -> int:
         """Bytes for one micro-batch, the same on all ranks. Half is left for weights and data."""
-        half = min(device.memory for device in self.devices) // 2
+        return self._budget(min(device.memory for device in self.devices) // 2)
+
+    @property
+    def host_memory_budget(self) -> int:
+        """The same for a model that trains on the CPU, although its ranks may have GPUs."""
+        return self._budget(min(x.host_memory or x.memory for x in self.devices) // 2)
+
+    @property
+    def uses_horovod(self) -> bool:
+        transport = self.settings.transport
+        is_chosen = have_own_cards(self.devices) if transport == "auto" else transport == "horovod"
+        return is_chosen and self.world.size > 1
+
+    def _budget(self, half: int) -> int:
         # A power of two, so that free memory drifting between runs seldom changes the plan.
         return self.settings.memory_budget or 1 << (half.bit_length() - 1)
 
@@ -90,12 +104,20 @@ def current_job() -> Job:
 def horovod() -> ModuleType:
     """Starts `horovod.tensorflow`. All ranks call this, and only if needed: its thread spins."""
     job = current_job()
+    # By default a call waits up to a millisecond for Horovod's next cycle, and then for the GPU.
+    os.environ.setdefault("HOROVOD_CYCLE_TIME", "0.1")
+    os.environ.setdefault("HOROVOD_ENABLE_ASYNC_COMPLETION", "1")
     try:
         import horovod.tensorflow as hvd
     except Exception as error:
         advice = installation.BUILD_ADVICE
         raise HvdRasaError(f"Horovod does not load ({error}). {advice}") from error
     hvd.init(job.world.comm)  # It works on its own duplicate of the communicator.
+    if have_own_cards(job.devices) and hvd.nccl_built():
+        from hvd_rasa.cluster.trial import allreduce_fault
+
+        if fault := allreduce_fault(hvd, "GPU"):
+            raise HvdRasaError(f"{fault} HVD_RASA_TRANSPORT=mpi trains without NCCL.")
     return hvd
 
 
@@ -107,9 +129,9 @@ def _run_after_success(job: Job) -> None:
 
 
 def _check_installations(job: Job) -> None:
-    fault = None if job.settings.transport == "mpi" else installation.horovod_fault()
-    faults, versions = zip(*job.world.allgather((fault, installation.versions())))
+    fault = installation.horovod_fault() if job.uses_horovod else None
+    faults, versions = zip(*job.world.allgather((fault, installation.versions(job.uses_horovod))))
     for node, fault in zip(job.node_names, faults):
         if fault:
-            raise HvdRasaError(f"On {node}, {fault}")
+            raise HvdRasaError(f"On {node}, {fault} (HVD_RASA_TRANSPORT=mpi trains without it.)")
     require_alike("packages", job.node_names, versions)

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import sys
+from types import ModuleType
 
 import numpy as np
 import tensorflow as tf
+
+from hvd_rasa.cluster.gpus import INSTALL_ADVICE
 
 
 def _multiply(ones: tf.Tensor) -> tf.Tensor:
@@ -42,9 +45,21 @@ def device_faults(kind: str) -> dict[str, str]:
     return faults
 
 
+def allreduce_fault(hvd: ModuleType, kind: str) -> str | None:
+    """A collective. NCCL loads its kernels and chooses its links only in its first call."""
+    advice = " NCCL_DEBUG=INFO shows why." if kind == "GPU" else ""
+    try:
+        with tf.device(f"/{kind}:0"):
+            total = hvd.allreduce(tf.fill([1024], hvd.rank() + 1.0), op=hvd.Sum).numpy()
+    except tf.errors.OpError as error:
+        return f"a Horovod allreduce failed on the {kind} ({error.message}).{advice}"
+    is_right = (total == hvd.size() * (hvd.size() + 1) / 2).all()
+    return None if is_right else f"a Horovod allreduce gave a wrong result on the {kind}.{advice}"
+
+
 def _gpu_fault() -> str | None:
     if not tf.test.is_built_with_cuda():
-        return "this TensorFlow was built without CUDA."
+        return f"this TensorFlow was built without CUDA. {INSTALL_ADVICE}"
     if not tf.config.list_physical_devices("GPU"):
         return "it finds no GPU."
     return next(iter(device_faults("GPU").values()), None)

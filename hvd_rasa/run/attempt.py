@@ -1,29 +1,43 @@
-"""Runs mpirun once: shows its output, passes a signal on to the ranks, and tells how it ended."""
+"""Runs mpirun once: shows its output, passes a signal on to the ranks, and tells how it ended.
+
+The output is shown as whole lines with no rank prefixes, and one progress bar.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import functools
+import json
 import os
 import re
 import selectors
+import shutil
 import signal
 import subprocess
 import sys
 import time
+from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import Callable, Mapping, Sequence
+from typing import Callable, Iterator, Mapping, NamedTuple, Sequence, TextIO
 
 import psutil
 
 from hvd_rasa.cluster.launcher import MPI_VARIABLES
-from hvd_rasa.run.output import Line, Lines, Screen
-from hvd_rasa.util.notices import ERROR, LOST, PROGRESS, STOPPED, Notice
+from hvd_rasa.run.mpirun import TAGS
+from hvd_rasa.util.console import bar, duration
+from hvd_rasa.util.notices import ERROR, LOST, MARK, PROGRESS, STOPPED, Notice
 
+_RULE = b"-" * 74
 _POLL_SECONDS = 0.1
 _SECONDS_TO_SAVE = 30  # The ranks give each other 25.
 _SECONDS_TO_END = 8
 # The ways in which the three launchers say that a signal has ended a rank.
 _KILLED = re.compile(r"(?:rank (\d+) [\s\S]{0,200}?exited\s+on\s+signal|\(signal) (\d+)")
+# TensorFlow prints these as it loads, whatever TF_CPP_MIN_LOG_LEVEL says.
+_NOISE = re.compile(
+    r"All log messages before absl::InitializeLog|computation placer already registered"
+    r"|Unable to register cu(DNN|FFT|BLAS) factory|oneDNN custom operations are on"
+)
 
 
 @dataclass
@@ -68,6 +82,7 @@ class Attempt:
             start_new_session=True,
         )
         self._is_mpirun, self._screen, self._ending = bool(tag), Screen(), Ending()
+        self._ending_signal = signal.SIGINT if tag == TAGS["Open MPI 5"] else signal.SIGTERM
         self._streams = selectors.DefaultSelector()
         for pipe, shown in ((process.stdout, sys.stdout), (process.stderr, sys.stderr)):
             assert pipe
@@ -107,7 +122,8 @@ class Attempt:
 
     def _end_after(self, seconds: float) -> None:
         when = time.monotonic() + seconds
-        self._steps = [(when, self._process.terminate), (when + _SECONDS_TO_END, self._kill)]
+        end = functools.partial(self._process.send_signal, self._ending_signal)
+        self._steps = [(when, end), (when + _SECONDS_TO_END, self._kill)]
 
     def _kill(self) -> None:
         for process in self._family():
@@ -162,3 +178,97 @@ class Attempt:
             self._ending.failure = each
             if not self._is_stopping:  # mpirun may wait for ever for a node that is gone.
                 self._end_after(0 if each.kind == LOST else _SECONDS_TO_SAVE)
+
+
+class Line(NamedTuple):
+    text: str
+    is_from_rank: bool
+
+
+class Lines:
+    """One of mpirun's two streams, in which pieces of the ranks' lines arrive in any order."""
+
+    def __init__(self, tag: bytes | None) -> None:
+        """Without a `tag`, the stream is that of a single rank."""
+        self._tag = re.compile(tag) if tag else None
+        self._tail = self._writer = b""
+        # It tags only the first line of each write, and rules off its own messages with dashes.
+        self._tags_writes = tag == TAGS["Open MPI 5"]
+        self._begun: dict[bytes, bytes] = defaultdict(bytes)  # By rank. mpirun's own has none.
+
+    def add(self, chunk: bytes) -> Iterator[Line | Notice]:
+        *whole, self._tail = (self._tail + chunk).split(b"\n")
+        for line in whole:
+            rank = self._sort(line)
+            text, mark, notice = self._begun.pop(rank).partition(MARK.encode())
+            if mark:
+                self._begun[rank] = text
+                yield Notice(*json.loads(notice))
+            elif not _NOISE.search(shown := _as_shown(text)):
+                yield Line(shown, bool(rank))
+
+    def end(self) -> Iterator[Line]:
+        self._sort(self._tail)
+        for rank, text in self._begun.items():
+            if text and MARK.encode() not in text:
+                yield Line(_as_shown(text), bool(rank))
+
+    def unfinished(self) -> str:
+        """Such as a prompt, or a bar of the user's own."""
+        tail = self._tag.sub(b"", self._tail) if self._tag else self._tail
+        return _as_shown(tail.partition(MARK[:1].encode())[0])
+
+    def _sort(self, line: bytes) -> bytes:
+        """Adds each piece to its rank's line, and returns the rank of the last."""
+        pieces = (
+            [b"" if line == _RULE else self._writer, *self._tag.split(line)]
+            if self._tag
+            else [b"0", line]
+        )
+        for rank, piece in zip(pieces[::2], pieces[1::2]):
+            self._begun[rank] += piece
+        self._writer = pieces[-2] if self._tags_writes and not line.endswith(_RULE) else b""
+        return pieces[-2]
+
+
+def _as_shown(text: bytes) -> str:
+    """Of a line that redraws itself, only the last state counts."""
+    last = text.rstrip(b"\r\b").rpartition(b"\r")[2]
+    return last.replace(b"\b", b"").decode(errors="replace")
+
+
+class Screen:
+    """On a terminal, the last line shows the progress of all models that are training."""
+
+    def __init__(self) -> None:
+        self.is_terminal = sys.stderr.isatty()
+        self._models: dict[str, Notice] = {}
+        self._status = self._drawn = ""
+
+    def write(self, line: str, stream: TextIO) -> None:
+        self.draw("")
+        stream.write(line + "\n")
+        stream.flush()
+
+    def note(self, notice: Notice) -> None:
+        if not notice.name:
+            self._status = notice.text
+            return
+        self._models[notice.name], self._status = notice, ""
+        if all(model.done >= 1 for model in self._models.values()):
+            self._models.clear()
+
+    def progress(self) -> str:
+        if not (models := list(self._models.values())):
+            return self._status
+        done = sum(model.done for model in models) / len(models)
+        training = [model for model in models if model.done < 1]
+        left = [model.seconds_left for model in training if model.seconds_left is not None]
+        texts = [f"{duration(max(left))} left"] if left else []
+        return f"{bar(done)} {done:.0%}, {', '.join([*texts, *(x.text for x in training)])}"
+
+    def draw(self, status: str) -> None:
+        if self.is_terminal and status != self._drawn:
+            sys.stderr.write(f"\r\x1b[K{status[: shutil.get_terminal_size().columns - 1]}")
+            sys.stderr.flush()
+            self._drawn = status

@@ -1,14 +1,22 @@
-"""Spells a job for the `mpirun` of Open MPI 4, Open MPI 5 or MPICH."""
+"""Spells a job for the `mpirun` of Open MPI 4, Open MPI 5 or MPICH.
+
+At a SIGTERM, as from `scancel`, Open MPI 5 kills its ranks before they can save. So its processes
+start through this module, which blocks that signal for them. SIGINT still ends them.
+"""
 
 from __future__ import annotations
 
 import os
 import re
 import shutil
+import signal
 import subprocess
+import sys
+import sysconfig
 from dataclasses import dataclass
 from typing import Mapping, Sequence
 
+from hvd_rasa.cluster.launcher import MPI_ADVICE
 from hvd_rasa.errors import HvdRasaError
 
 # What mpirun puts before each piece of a rank's output. Open MPI 5 adds a space.
@@ -17,10 +25,18 @@ TAGS = {
     "Open MPI 5": rb"\[[^\[\]\s]*\d+,(\d+)\]<std(?:out|err)>: ",
     "MPICH": rb"\[rank (\d+)\]:",
 }
+_BLOCKING_SIGTERM = [sys.executable, "-m", "hvd_rasa.run.mpirun"]
 # These describe one node or one shell, and would be wrong on another.
 _NOT_PASSED = re.compile(
     r"HOME|HOSTNAME|TMPDIR|(OLD)?PWD|SHLVL|_|(SSH|SLURM|NVIDIA|XDG|OMPI_MCA|PRTE_MCA)_.*|.*\W.*"
 )
+
+
+def search_path() -> str:
+    """mpi4py prefers an MPI in its own environment, even one that has not been activated."""
+    scripts, path = sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)
+    own = shutil.which("mpirun", path=scripts)
+    return f"{scripts}:{path}" if own and scripts not in path.split(":") else path
 
 
 @dataclass(frozen=True)
@@ -32,19 +48,16 @@ class Mpirun:
 
     @classmethod
     def find(cls, interface: str | None, ssh_port: int | None, timeout: float) -> Mpirun:
-        if not shutil.which("mpirun"):
-            raise HvdRasaError(
-                "Several ranks need MPI, and there is no mpirun on PATH. Install it, as with: "
-                "sudo apt-get install openmpi-bin"
-            )
-        said = subprocess.run(["mpirun", "--version"], capture_output=True, text=True)
+        if not (mpirun := shutil.which("mpirun", path=search_path())):
+            raise HvdRasaError(f"Several ranks need MPI, and there is no mpirun. {MPI_ADVICE}")
+        said = subprocess.run([mpirun, "--version"], capture_output=True, text=True)
         if version := re.search(r"\((?:Open MPI|OpenRTE)\) (\d+)", said.stdout):
             kind = "Open MPI 5" if int(version[1]) >= 5 else "Open MPI 4"
         elif "HYDRA" in said.stdout:
             kind = "MPICH"
         else:
             raise HvdRasaError(
-                f"{shutil.which('mpirun')} is neither Open MPI's nor MPICH's. It says: "
+                f"{mpirun} is neither Open MPI's nor MPICH's. It says: "
                 + (said.stdout + said.stderr).strip().partition("\n")[0]
             )
         return cls(kind, interface, ssh_port, timeout)
@@ -57,7 +70,9 @@ class Mpirun:
         environment: Mapping[str, str],
     ) -> tuple[list[str], dict[str, str]]:
         """Returns a command line and its environment. With no `nodes`, MPI places the ranks."""
-        environment = {**self._variables(), **environment}
+        environment = {**self._variables(), **environment, "PATH": search_path()}
+        # With this, Slurm 21.08 would give all the ranks of another node the CPUs of one task.
+        environment.pop("SLURM_CPUS_PER_TASK", None)
         passed = [name for name in environment if not _NOT_PASSED.fullmatch(name)]
         if "SLURM_JOB_ID" in environment:  # Slurm gives each node its own GPUs.
             passed = [name for name in passed if name != "CUDA_VISIBLE_DEVICES"]
@@ -76,7 +91,8 @@ class Mpirun:
             words += ["--output", "tag:raw"] if self.kind == "Open MPI 5" else ["--tag-output"]
             words += ["-H", hosts] if hosts else []
             words += [word for name in passed for word in ("-x", name)]
-        return [*words, *command], environment
+        first = _BLOCKING_SIGTERM if self.kind == "Open MPI 5" else []
+        return [*first, *words, *command], environment
 
     def _variables(self) -> dict[str, str]:
         """The keep-alives make mpirun give up on a node just after the ranks have named it."""
@@ -92,9 +108,16 @@ class Mpirun:
             prefix, chooses_interface = "PRTE_MCA_", "prte_if_include"
             tuned.update({f"prte_keepalive_{name}": x for name, x in alive.items()})
             tuned["plm_ssh_args"] = ssh
+            tuned["prte_launch_agent"] = " ".join([*_BLOCKING_SIGTERM, "prted"])
         else:
             prefix, chooses_interface = "OMPI_MCA_", "oob_tcp_if_include"
             tuned["plm_rsh_agent"] = f"ssh {ssh}"
         if self.interface:
             tuned[chooses_interface] = variables["OMPI_MCA_btl_tcp_if_include"] = self.interface
         return {**variables, **{prefix + name: str(value) for name, value in tuned.items()}}
+
+
+if __name__ == "__main__":
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python has set it to be ignored.
+    os.execvp(sys.argv[1], sys.argv[1:])

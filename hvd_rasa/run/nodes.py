@@ -1,4 +1,7 @@
-"""Reads a list of nodes, and divides a job's ranks among them."""
+"""Reads a list of nodes, finds how many ranks suit each, and divides a job's ranks among them.
+
+Run as a module, it prints this node's capacity for a launcher on another.
+"""
 
 from __future__ import annotations
 
@@ -7,10 +10,13 @@ import socket
 from pathlib import Path
 from typing import Dict, Iterable, Optional
 
+from hvd_rasa.cluster.devices import allowed_cores, available_memory, container_cores
+from hvd_rasa.cluster.gpus import visible_gpus
 from hvd_rasa.errors import HvdRasaError
-from hvd_rasa.util.console import counted
+from hvd_rasa.util.console import counted, readable_size
 
 Slots = Dict[str, Optional[int]]  # By node. None if the user has not said.
+_LEAST_MEMORY = 3 << 29  # TensorFlow and a small model take about this much in every rank.
 _NUMBER = "([1-9][0-9]*)"
 # Open MPI writes `node1 slots=4`, and MPICH `node1:4`.
 _ENTRY = re.compile(rf"(\w[\w.@-]*)(?::{_NUMBER}|\s+slots\s*=\s*{_NUMBER})?(?:\s+max.slots=\d+)?")
@@ -59,3 +65,18 @@ def fill(slots: dict[str, int], ranks: int) -> dict[str, int]:
         if left := ranks - sum(taken.values()):
             taken[node] = min(count, left)
     return taken
+
+
+def capacity() -> tuple[int, str]:
+    """Returns the number of ranks that suits this node, and the reason for it."""
+    if gpus := visible_gpus():
+        return len(gpus), "one for each GPU"
+    cores = max(1, int(min(len(allowed_cores()), container_cores())))
+    memory = available_memory()
+    if (fitting := max(1, memory // _LEAST_MEMORY)) < cores:
+        return fitting, f"as many as fit in {readable_size(memory)} of memory"
+    return cores, "one for each core that the job can use, since there is no GPU"
+
+
+if __name__ == "__main__":
+    print("capacity:", *capacity())

@@ -15,12 +15,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple, Sequence
 
-from hvd_rasa.cluster.launcher import refuse_unjoined_ranks
+from hvd_rasa.cluster.launcher import MPI_ADVICE, refuse_unjoined_ranks
 from hvd_rasa.errors import HvdRasaError
-from hvd_rasa.run import capacity
 from hvd_rasa.run.attempt import Attempt, Ending
-from hvd_rasa.run.mpirun import TAGS, Mpirun
-from hvd_rasa.run.nodes import Slots, fill, is_here
+from hvd_rasa.run.mpirun import TAGS, Mpirun, search_path
+from hvd_rasa.run.nodes import Slots, capacity, fill, is_here
 from hvd_rasa.settings import read_settings
 from hvd_rasa.util import notices
 from hvd_rasa.util.console import counted, logger
@@ -88,13 +87,17 @@ class Launch:
         ranks = self.ranks or self._settings.ranks
         if not self.slots:
             if not ranks:
-                tasks = os.environ.get("SLURM_NTASKS")
-                ranks, why = (int(tasks), "Slurm's tasks") if tasks else capacity.capacity()
+                if not shutil.which("mpirun", path=search_path()):
+                    ranks, why = 1, f"it uses threads, since there is no MPI. {MPI_ADVICE}"
+                elif tasks := os.environ.get("SLURM_NTASKS"):
+                    ranks, why = int(tasks), "Slurm's tasks"
+                else:
+                    ranks, why = capacity()
                 logger.info(f"starting {counted(ranks, 'rank')}: {why}")
             return {}, ranks
         slots, answers = {}, self._ask_nodes(self.slots)
         for node, given in self.slots.items():
-            answer = answers.get(node) or capacity.capacity()
+            answer = answers.get(node) or capacity()
             if isinstance(answer, str):
                 raise HvdRasaError(f"{node} does not run {sys.executable} with hvd-rasa: {answer}")
             if not (given or ranks):
@@ -110,11 +113,11 @@ class Launch:
 
     def _ask(self, node: str) -> tuple[int, str] | str:
         """Goes through mpirun, so that it reaches the node as the job does."""
-        question = [sys.executable, "-m", capacity.__name__]
+        question = [sys.executable, "-m", capacity.__module__]
         words, environment = self._mpirun.spell(1, {node: 1}, question, os.environ)
-        # mpirun gets a SIGTERM first, at which it ends the ssh that it has started.
+        # mpirun gets a SIGINT first, at which it ends the ssh that it has started.
         done = subprocess.run(
-            ["timeout", "--kill-after=3", str(_SECONDS_TO_ANSWER), *words],
+            ["timeout", "--signal=INT", "--kill-after=3", str(_SECONDS_TO_ANSWER), *words],
             env=environment,
             stdin=subprocess.DEVNULL,
             capture_output=True,

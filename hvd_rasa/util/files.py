@@ -36,5 +36,5 @@ def whole_file(path: str | Path) -> Iterator[BinaryIO]:
 def _open_nameless(folder: Path) -> int | None:
     try:
         return os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666)
-    except OSError:
+    except (AttributeError, OSError):  # Only Linux has it, and not on every file system.
         return None

@@ -10,6 +10,7 @@ import tensorflow as tf
 from hvd_rasa.cluster import backend
 from hvd_rasa.cluster.deadlock import Turn, Turns, find_mismatch
 from hvd_rasa.cluster.devices import Device
+from hvd_rasa.cluster.job import Job
 from hvd_rasa.settings import Settings
 from tests.ranks import mpirun, run
 
@@ -22,8 +23,7 @@ def backend_on(monkeypatch):
 
     def make(cards, transport="auto"):
         devices = [Device("node", 1, 1, card and "0", card) for card in cards]
-        settings = Settings(transport=transport)
-        job = SimpleNamespace(devices=devices, world=TWO_RANKS, settings=settings)
+        job = Job(TWO_RANKS, None, devices, Settings(transport=transport), None, None, None)
         monkeypatch.setattr(backend, "current_job", lambda: job)
         monkeypatch.setattr(backend, "horovod", lambda: hvd)
         monkeypatch.setattr(backend, "horovod_calls", backend.HorovodCalls)

@@ -1,3 +1,4 @@
+import json
 import math
 import os
 import sys
@@ -8,25 +9,31 @@ import numpy as np
 import pytest
 import threadpoolctl
 
-from hvd_rasa.cluster import cores, devices, job, launcher, pinning
-from hvd_rasa.cluster.cores import cores_near, divide_cores, share_of_cores
+from hvd_rasa.cluster import devices, gpus, job, launcher
 from hvd_rasa.cluster.devices import (
     Device,
     as_if_shared,
     available_memory,
     container_cores,
+    cores_near,
+    divide_cores,
     have_own_cards,
+    share_of_cores,
 )
-from hvd_rasa.cluster.gpus import Gpu, parse_gpus
-from hvd_rasa.cluster.pinning import Pin
-from tests.ranks import run
+from hvd_rasa.cluster.gpus import Gpu, Pin
+from hvd_rasa.settings import Settings
+from tests.nvml import pynvml
+from tests.ranks import CHECKOUT, run
 
-TABLE = "0, GPU-aa, 100, 00000000:3B:00.0\n1, GPU-bb, 200, 00000000:AF:00.0\n"
-SLICED = """GPU 0: NVIDIA A100-SXM4-40GB (UUID: GPU-aa)
-GPU 1: NVIDIA A100-SXM4-40GB (UUID: GPU-bb)
-  MIG 1c.3g.20gb  Device  0: (UUID: MIG-x)
-  MIG 1g.5gb      Device  1: (UUID: MIG-y)
-"""
+WHOLE, SLICED = [[100], [200]], [[100], [200, 20, None, 5]]
+
+
+def on_cards(monkeypatch, cards, visible=None):
+    monkeypatch.setattr(gpus, "pynvml", pynvml)
+    os.environ["MOCK_CARDS"] = json.dumps(cards)
+    if visible is not None:
+        os.environ["CUDA_VISIBLE_DEVICES"] = visible
+    return gpus.visible_gpus()
 
 
 @pytest.fixture(autouse=True)
@@ -79,9 +86,9 @@ def test_ranks_share_no_physical_core_and_straddle_no_socket(two_sockets):
     assert divided(2, [0, 4, 2, 6, 1, 3]) == [{0, 4, 2}, {6, 1, 3}]
 
 
-def test_ranks_take_the_cores_near_their_gpus(two_sockets):
-    write(two_sockets, {"sys/bus/pci/devices/0000:af:00.0/local_cpulist": "0-2,7\n"})
-    assert cores_near(parse_gpus(TABLE, "", "1")[0].bus, two_sockets) == {0, 1, 2, 7}
+def test_ranks_take_the_cores_near_their_gpus(two_sockets, monkeypatch):
+    write(two_sockets, {"sys/bus/pci/devices/0000:1b:00.0/local_cpulist": "0-2,7\n"})
+    assert cores_near(on_cards(monkeypatch, WHOLE, "1")[0].bus, two_sockets) == {0, 1, 2, 7}
     even, odd, all_ = {0, 2, 4, 6}, {1, 3, 5, 7}, set(range(8))
     assert divide_cores([all_] * 2, [odd, even], two_sockets) == [odd, even]
     assert divide_cores([all_] * 3, [odd, odd, even], two_sockets) == [odd, odd, even]
@@ -94,17 +101,17 @@ def test_threads_that_have_started_are_bound_too():
     thread = threading.Thread(target=done.wait)
     thread.start()
     try:
-        cores.bind_process({max(before)})
+        devices.bind_process({max(before)})
         assert os.sched_getaffinity(thread.native_id) == {max(before)}
     finally:
         done.set()
-        cores.bind_process(before)
+        devices.bind_process(before)
 
 
 def test_the_limit_on_threads_reaches_a_blas_that_has_loaded():
     np.ones((2, 2)) @ np.ones(2)
     with threadpoolctl.threadpool_limits(2):
-        cores.limit_threads(1)
+        devices.limit_threads(1)
         assert {pool["num_threads"] for pool in threadpoolctl.threadpool_info()} == {1}
 
 
@@ -121,28 +128,30 @@ def test_limits_of_a_containers_parents_bind(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("listing", "visible", "expected"),
+    ("cards", "visible", "expected"),
     [
-        ("", None, {"0": 100 << 20, "1": 200 << 20}),
-        ("", "GPU-b, 0", {"1": 200 << 20, "0": 100 << 20}),
-        ("", "0,-1,1", {"0": 100 << 20}),
-        ("", "", {}),
-        (SLICED, None, {"0": 100 << 20, "MIG-x": 20 * 10**9, "MIG-y": 5 * 10**9}),
-        (SLICED, "MIG-y", {"MIG-y": 5 * 10**9}),
+        (WHOLE, None, {"0": 100, "1": 200}),
+        (WHOLE, "GPU-b, 0", {"1": 200, "0": 100}),
+        (WHOLE, "0,-1,1", {"0": 100}),
+        (WHOLE, "", {}),
+        (SLICED, None, {"0": 100, "MIG-b0": 20, "MIG-b2": 5}),
+        (SLICED, "MIG-b2", {"MIG-b2": 5}),
+        ([None, [200], [None]], None, {"0": 200, "1": 0}),
+        (None, "0", {}),
     ],
-    ids=["all", "by UUID", "cut short", "none", "slices", "one slice"],
+    ids=["all", "by UUID", "cut short", "none", "slices", "one slice", "withheld", "no driver"],
 )
-def test_visible_gpus_and_their_memory(listing, visible, expected):
-    found = [(gpu.name, gpu.memory) for gpu in parse_gpus(TABLE, listing, visible)]
+def test_visible_gpus_and_their_memory(cards, visible, expected, monkeypatch):
+    found = [(gpu.name, gpu.memory) for gpu in on_cards(monkeypatch, cards, visible)]
     assert found == list(expected.items())
 
 
-def claim(monkeypatch, gpus):
+def claim(monkeypatch, by_rank):
     """Plays the first rank of a node whose ranks have these GPUs."""
-    monkeypatch.setattr(cores, "limit_threads", lambda threads: None)
-    node = SimpleNamespace(rank=0, size=len(gpus))
-    node.allgather = lambda mine: gpus if mine is gpus[0] else [mine] * len(gpus)
-    return devices.claim_device(node, 1, Pin(gpus[0]))
+    monkeypatch.setattr(devices, "limit_threads", lambda threads: None)
+    node = SimpleNamespace(rank=0, size=len(by_rank))
+    node.allgather = lambda mine: by_rank if mine is by_rank[0] else [mine] * len(by_rank)
+    return devices.claim_device(node, 1, Pin(by_rank[0]))
 
 
 def test_a_gpus_memory_is_divided_only_among_the_ranks_that_use_it(monkeypatch):
@@ -152,8 +161,24 @@ def test_a_gpus_memory_is_divided_only_among_the_ranks_that_use_it(monkeypatch):
     assert claim(monkeypatch, [first, second, first]).memory == 450
 
 
+def test_a_model_on_the_cpu_gets_a_budget_from_the_nodes_memory_and_not_the_cards(monkeypatch):
+    monkeypatch.setattr(devices, "available_memory", lambda: 9 << 30)
+    device = claim(monkeypatch, [Gpu("0", "a", "a", 80 << 30), Gpu("1", "b", "b", 80 << 30)])
+    made = job.Job(None, None, [device], Settings(), None, None, None)
+    assert (made.memory_budget, made.host_memory_budget) == (32 << 30, 2 << 30)
+
+
+def test_debians_ban_on_ucx_is_lifted_only_where_there_is_infiniband(tmp_path):
+    write(tmp_path, {"etc/openmpi/openmpi-mca-params.conf": "mtl = ^ofi\npml = ^ucx\n"})
+    assert not launcher.has_idle_infiniband(tmp_path)
+    (tmp_path / "sys/class/infiniband/mlx5_0").mkdir(parents=True)
+    assert launcher.has_idle_infiniband(tmp_path)
+    write(tmp_path, {"etc/openmpi/openmpi-mca-params.conf": "# The site's own.\npml = cm\n"})
+    assert not launcher.has_idle_infiniband(tmp_path)
+
+
 def test_nccl_suits_only_ranks_that_each_have_a_whole_card(monkeypatch):
-    whole, one_slice, another = (claim(monkeypatch, [x]) for x in parse_gpus(TABLE, SLICED, None))
+    whole, one_slice, another = (claim(monkeypatch, [x]) for x in on_cards(monkeypatch, SLICED))
     assert have_own_cards([whole, one_slice])
     assert not have_own_cards([whole, whole])
     assert not have_own_cards([one_slice, another])
@@ -167,9 +192,9 @@ def test_the_gpu_is_pinned_and_tried_before_mpi_starts(monkeypatch):
     tried = []
     os.environ.update(PMIX_RANK="7", OMPI_COMM_WORLD_LOCAL_RANK="3", SLURM_LOCALID="0")
     monkeypatch.delitem(sys.modules, "tensorflow", raising=False)
-    monkeypatch.setattr(pinning, "visible_gpus", lambda: parse_gpus(TABLE, "", None))
+    on_cards(monkeypatch, WHOLE)
     monkeypatch.setattr(
-        pinning, "_try_gpu", lambda: tried.append(os.environ["CUDA_VISIBLE_DEVICES"])
+        gpus, "_try_gpu", lambda _: tried.append(os.environ["CUDA_VISIBLE_DEVICES"])
     )
     monkeypatch.setattr(launcher, "start_mpi", join)
     with pytest.raises(InterruptedError) as caught:
@@ -184,12 +209,12 @@ def test_a_tensorflow_that_has_started_keeps_its_devices(monkeypatch):
     import tensorflow as tf
 
     tf.zeros(1)
-    monkeypatch.setattr(pinning, "visible_gpus", lambda: parse_gpus(TABLE, "", None))
+    on_cards(monkeypatch, WHOLE)
     chosen = [tf.config.PhysicalDevice("/physical_device:GPU:1", "GPU")]
     monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind: chosen)
-    assert pinning.pin_gpu(0).gpu.name == "1"
+    assert gpus.pin_gpu(0).gpu.name == "1"
     chosen.clear()
-    assert "before hvd_rasa.init()" in pinning.pin_gpu(0).fault
+    assert "before hvd_rasa.init()" in gpus.pin_gpu(0).fault
 
 
 def test_a_failed_trial_is_explained_from_tensorflows_log():
@@ -197,23 +222,31 @@ def test_a_failed_trial_is_explained_from_tensorflows_log():
         f"I dso_loader.cc:66] Could not load dynamic library '{name}'; dlerror: no such file\n"
         for name in ("libnvinfer.so.8", "libcudnn.so.8", "libcudnn.so.8")
     )
-    assert pinning.explain(1, "it finds no GPU.", log) == "it cannot load libcudnn.so.8."
+    gpu = Gpu("0", "a", "a", model="RTX 5090")
+    assert gpus.explain(gpu, 1, "it finds no GPU.", log).startswith("it cannot load libcudnn.so.8.")
     log = "E cuda_dnn.cc:522] Loaded runtime CuDNN library: 9.2.1 but source was compiled with\n"
-    assert "failed. (Loaded runtime CuDNN library: 9.2.1" in pinning.explain(1, "It failed.\n", log)
-    assert pinning.explain(-6, "", "I start\nF no ptxas\n").endswith("status -6: F no ptxas")
+    assert "failed. (Loaded runtime CuDNN library" in gpus.explain(gpu, 1, "It failed.\n", log)
+    assert gpus.explain(gpu, -6, "", "I start\nF no ptxas\n").endswith("status -6: F no ptxas")
+    log = "W 'cuModuleLoadData(&module, data)' failed with 'CUDA_ERROR_INVALID_PTX'"
+    fault = gpus.explain(gpu, 1, "It failed with CUDA_ERROR_INVALID_HANDLE.", log)
+    assert "no kernels that run on this card (RTX 5090)" in fault and "To install" not in fault
+    assert "driver is too old" in gpus.explain(gpu, 1, "CUDA driver version is insufficient", "")
 
 
 @pytest.mark.slow
 @pytest.mark.one_stack
-def test_a_gpu_that_tensorflow_cannot_use_gives_one_warning_and_the_cpu(tmp_path):
-    write(tmp_path, {"nvidia-smi": "#!/bin/sh\necho '99, GPU-aa, 1, 00000000:3B:00.0'\n"})
-    (tmp_path / "nvidia-smi").chmod(0o755)
+def test_a_gpu_that_tensorflow_cannot_use_gives_one_warning_and_the_cpu():
     script = (
         "import os; from hvd_rasa.cluster.job import current_job; job = current_job(); "
         "print([job.device.gpu, job.memory_budget > 1 << 20, os.environ['CUDA_VISIBLE_DEVICES']])"
     )
-    path = f"{tmp_path}:{os.environ['PATH']}"
-    output = run([sys.executable, "-c", script], PATH=path).succeeded().output
+    # No machine has a card 99.
+    mock = {
+        "PYTHONPATH": CHECKOUT / "tests/nvml",
+        "MOCK_CARDS": "[[1]]",
+        "CUDA_VISIBLE_DEVICES": 99,
+    }
+    output = run([sys.executable, "-c", script], **mock).succeeded().output
     assert output.count("warning: TENSORFLOW CANNOT USE THE GPU") == 1
     assert ", it cannot load libcud" in output or ", it finds no GPU" in output
     assert "[None, True, '']" in output

@@ -2,7 +2,7 @@ import pytest
 
 from hvd_rasa import HvdRasaError
 from hvd_rasa.cluster.gpus import Gpu
-from hvd_rasa.run import capacity
+from hvd_rasa.run import nodes
 from hvd_rasa.run.nodes import fill, parse_hosts, read_hostfile
 
 
@@ -39,9 +39,9 @@ def test_nodes_are_filled_in_order():
     [(3, 64, 64, 3, "GPU"), (0, 64, 64, 16, "core"), (0, 4.5, 64, 4, "core"), (0, 64, 8, 5, "fit")],
 )
 def test_the_default_number_of_ranks(monkeypatch, gpus, quota, gibibytes, ranks, reason):
-    monkeypatch.setattr(capacity, "visible_gpus", lambda: [Gpu("0", "a", "a")] * gpus)
-    monkeypatch.setattr(capacity.os, "sched_getaffinity", lambda _: set(range(16)))
-    monkeypatch.setattr(capacity, "container_cores", lambda: quota)
-    monkeypatch.setattr(capacity, "available_memory", lambda: gibibytes << 30)
-    found = capacity.capacity()
+    monkeypatch.setattr(nodes, "visible_gpus", lambda: [Gpu("0", "a", "a")] * gpus)
+    monkeypatch.setattr(nodes, "allowed_cores", lambda: set(range(16)))
+    monkeypatch.setattr(nodes, "container_cores", lambda: quota)
+    monkeypatch.setattr(nodes, "available_memory", lambda: gibibytes << 30)
+    found = nodes.capacity()
     assert found[0] == ranks and reason in found[1]

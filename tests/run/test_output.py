@@ -3,8 +3,8 @@ import json
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hvd_rasa.run.attempt import Line, Lines, Screen
 from hvd_rasa.run.mpirun import TAGS
-from hvd_rasa.run.output import Line, Lines, Screen
 from hvd_rasa.util.notices import MARK, PROGRESS, Notice
 
 TEXTS = st.lists(st.text("aé語 []:,0", max_size=8), max_size=4)
@@ -44,6 +44,14 @@ def test_notices_noise_redraws_and_mpiruns_own_lines_are_told_apart():
         Line("= BAD TERMINATION", False),
     ]
     assert lines.unfinished() == "Name: " and list(lines.end()) == [Line("Name: ", True)]
+
+
+def test_open_mpi_5_tags_only_the_first_line_of_a_write():
+    rule = "-" * 74
+    stream = f"[1,0]<stderr>: a\nb\nc[1,1]<stderr>: d\ne\n[1,0]<stderr>: f\n{rule}\nit died\n"
+    lines = list(Lines(TAGS["Open MPI 5"]).add(stream.encode()))
+    assert [line.text for line in lines if line.is_from_rank] == ["a", "b", "d", "e", "cf"]
+    assert [line.text for line in lines if not line.is_from_rank] == [rule, "it died"]
 
 
 def test_models_that_train_side_by_side_share_one_bar():
