@@ -9,6 +9,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -46,9 +47,13 @@ class Launch:
     def __post_init__(self) -> None:
         self._settings, self._job = read_settings(), uuid.uuid4().hex
         self._attempt: Attempt | None = None
-        self._signal = 0
+        self._signal, self._folder = 0, ""
 
     def run(self) -> Outcome:
+        with tempfile.TemporaryDirectory(prefix="hvd-rasa-run-") as self._folder:
+            return self._run_attempts()
+
+    def _run_attempts(self) -> Outcome:
         refuse_unjoined_ranks()
         slots, ranks = self._choose_ranks()
         for restarts in range(self.max_restarts + 1):
@@ -132,7 +137,8 @@ class Launch:
 
     def _run_once(self, ranks: int, nodes: dict[str, int], restarts: int) -> Ending:
         may_restart = restarts < self.max_restarts
-        me = notices.Supervisor(self._job, os.getpid(), restarts, may_restart, sys.stderr.isatty())
+        is_tty = sys.stderr.isatty()
+        me = notices.Supervisor(self._job, os.getpid(), restarts, may_restart, is_tty, self._folder)
         quiet = {"TF_CPP_MIN_LOG_LEVEL": "2", "PYTHONUNBUFFERED": "1"}
         environment = {**quiet, **os.environ, notices.VARIABLE: json.dumps(me)}
         words, tag, is_local = list(self.command), None, all(map(is_here, nodes))

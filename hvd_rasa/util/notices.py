@@ -23,6 +23,7 @@ class Supervisor(NamedTuple):
     restarts: int  # So far.
     may_restart: bool
     has_terminal: bool
+    folder: str  # On the supervisor's node. It is private, and goes when the supervisor ends.
 
 
 class Notice(NamedTuple):

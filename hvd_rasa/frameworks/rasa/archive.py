@@ -11,11 +11,12 @@ import zlib
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, BinaryIO, Callable, Iterator
+from typing import Any, BinaryIO, Iterator
 
 from rasa.engine.storage import local_model_storage
 
 from hvd_rasa.cluster.report import stopwatch
+from hvd_rasa.frameworks.rasa import Stock
 from hvd_rasa.util.files import whole_file
 from hvd_rasa.util.patching import replaced
 
@@ -25,13 +26,14 @@ _GZIP_HEADER = b"\x1f\x8b\x08\0\0\0\0\0\0\xff"  # Deflate, with no name and no t
 _THREADS = min(8, len(os.sched_getaffinity(0)))
 
 
-def create_package(stock: Callable[..., object], *args: object, **kwargs: object) -> object:
+def create_package(stock: Stock, storage: object, path: str | Path, *args: object) -> object:
     """Wraps `LocalModelStorage.create_model_package`."""
+    Path(path).parent.mkdir(parents=True, exist_ok=True)  # Another job may be making it too.
     # Stock first copies all the weights, only to have them beside the metadata.
     linking = SimpleNamespace(copytree=lambda source, to: os.symlink(Path(source).absolute(), to))
     writing = replaced(local_model_storage, "TarSafe", SimpleNamespace(open=_open_archive))
     with writing, replaced(local_model_storage, "shutil", linking):
-        return stock(*args, **kwargs)
+        return stock(storage, path, *args)
 
 
 @contextlib.contextmanager

@@ -25,9 +25,10 @@ from hvd_rasa.cluster.report import stopwatch
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.frameworks.rasa import logs, training
 from hvd_rasa.run.supervisor import Launch
+from hvd_rasa.settings import read_settings
 from hvd_rasa.util.console import counted, logger
 from hvd_rasa.util.notices import supervisor
-from hvd_rasa.util.patching import Patch, install, installed
+from hvd_rasa.util.patching import Patch, install, installed, replaced
 
 if TYPE_CHECKING:
     from rasa.model_training import TrainingResult
@@ -119,7 +120,9 @@ def _in_launched_script(call: Call, ranks: int | None) -> object:
 def train_together(make_call: Callable[[], object]) -> object:
     """A collective. Rank 0 makes the call, and all ranks return its result."""
     ranks, result = current_job().world, None
-    with training.on_this_job(takes_snapshots=True):
+    # A script may have changed a variable, or the validation file, since its last call.
+    settings = ranks.broadcast(read_settings() if ranks.rank == 0 else None)
+    with replaced(current_job(), "settings", settings), training.on_this_job(takes_snapshots=True):
         if ranks.rank == 0:
             with installed(training.load_patches()):
                 result = make_call()

@@ -13,7 +13,8 @@ from hvd_rasa.cluster import launcher
 from hvd_rasa.cluster.failure import ending_job_on_failure
 from hvd_rasa.cluster.job import current_job
 from hvd_rasa.cluster.remote_calls import order, serve_calls
-from hvd_rasa.frameworks.rasa import logs, training
+from hvd_rasa.errors import HvdRasaError
+from hvd_rasa.frameworks.rasa import Stock, logs, training
 from hvd_rasa.util.console import logger
 from hvd_rasa.util.patching import Patch, install
 
@@ -60,6 +61,9 @@ def _lead(trains: bool, around: Callable[[Callable[[], None]], None]) -> None:
             stock(*args)
             logger.setLevel(logging.getLogger("rasa").level)  # As `--quiet` and `--debug` say.
             training.patch_rasa()
+            if sys.argv[1] == "train":
+                parts = ("train_core", "train_nlu")
+                install(Patch(rasa.model_training, name, _requiring_a_model) for name in parts)
 
         # Rasa is patched only then, since it sets TensorFlow's logging before it imports that.
         install([Patch(rasa.telemetry, "initialize_error_reporting", when_logging_is_set)] * trains)
@@ -71,6 +75,13 @@ def _lead(trains: bool, around: Callable[[Callable[[], None]], None]) -> None:
     if trains:
         training.conclude()
     order(None)
+
+
+def _requiring_a_model(stock: Stock, *args: object, **kwargs: object) -> object:
+    """Without data, stock's `train nlu` and `train core` say so, but then exit as a success."""
+    if model := stock(*args, **kwargs):
+        return model
+    raise HvdRasaError("No model was trained, for the reason that Rasa gives above.")
 
 
 def _follow(trains: bool) -> None:

@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
-import inspect
 import os
-import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from hvd_rasa.cluster.job import current_job
 from hvd_rasa.cluster.rank0_server import Rank0Server, rank0_server
-from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.frameworks.rasa import Stock
-from hvd_rasa.snapshots.store import Identity, Snapshot, Store, digest, report_leftovers
-from hvd_rasa.util.files import whole_file
-from hvd_rasa.util.notices import is_restart, supervisor
+from hvd_rasa.snapshots.store import Identity, Snapshot, Store, report_leftovers
+from hvd_rasa.util.notices import is_restart
 
 _FOLDER = os.path.join(".rasa", "snapshots")
 
@@ -38,16 +33,13 @@ def start() -> None:
 
 
 def close() -> None:
+    """A failed training's snapshots stay, and a later one in this process can use them."""
     _state.server = None
+    _close_stores(succeeded=False)
 
 
 def is_open() -> bool:
     return _state.server is not None
-
-
-def starts_afresh() -> bool:
-    """Whether `--force` was given."""
-    return _state.starts_afresh
 
 
 def latest(name: str, identity: Identity) -> Snapshot | None:
@@ -60,45 +52,24 @@ def save(name: str, snapshot: Snapshot) -> None:
     _state.server.call(_save, name, snapshot)
 
 
-def keep_output(key: str, pickled: bytes) -> None:
-    """See `graph/kept_outputs.py`."""
-    assert _state.server
-    _state.server.call(_write_output, key, pickled)
-
-
-def kept_output(key: str) -> bytes | None:
-    assert _state.server
-    return _state.server.call(_read_output, key)
-
-
 def note_config(stock: Stock, path: str) -> object:
     """Wraps `read_model_configuration`, which is first called before Rasa rewrites the file."""
     _state.sources.setdefault("config", os.stat(path))
     return stock(path)
 
 
-def note_force(stock: Stock, *args: object, **kwargs: object) -> object:
-    """Wraps `GraphTrainer.train`. `--force` asks for training afresh, so nothing is resumed."""
-    given = inspect.signature(stock).bind(*args, **kwargs).arguments
-    _state.starts_afresh = given.get("force_retraining", False)
-    if _state.starts_afresh and is_open():
+def note_force(is_given: bool) -> None:
+    """`--force` asks for training afresh, so nothing is resumed."""
+    _state.starts_afresh = is_given
+    if is_given and is_open():
         current_job().stopper.advise("the command again without --force")
-    return stock(*args, **kwargs)
 
 
-def remove_all_after(stock: Stock, *args: object, **kwargs: object) -> object:
-    """Wraps `LocalModelStorage.create_model_package`, after which no snapshot is needed."""
-    metadata = stock(*args, **kwargs)
-    for folder in _folder().glob("outputs-*") if is_open() else ():
-        shutil.rmtree(folder, ignore_errors=True)
-    while _state.stores:
-        for store in _state.stores.popitem()[1]:
-            store.close(succeeded=True)
+def remove_all() -> None:
+    """Removes this training's snapshots, once its model is on disk."""
+    _close_stores(succeeded=True)
     if is_open():
         report_leftovers(_folder())
-        with contextlib.suppress(OSError):
-            _folder().rmdir()
-    return metadata
 
 
 def split_alike(
@@ -108,26 +79,14 @@ def split_alike(
     return stock(data, number_of_test_examples, 0 if random_seed is None else random_seed)
 
 
+def _close_stores(succeeded: bool) -> None:
+    while _state.stores:
+        for store in _state.stores.popitem()[1]:
+            store.close(succeeded)
+
+
 def _folder() -> Path:
     return Path(current_job().settings.snapshot_dir or _FOLDER)
-
-
-def _output_file(key: str) -> Path:
-    watcher = supervisor()
-    assert watcher
-    settings = current_job().settings.changing_the_model()  # The validation file is among them.
-    return _folder() / f"outputs-{watcher.job}" / f"{key}-{digest(settings)}"
-
-
-def _write_output(key: str, pickled: bytes) -> None:
-    with contextlib.suppress(OSError, HvdRasaError):  # A restart would only take longer.
-        _output_file(key).parent.mkdir(parents=True, exist_ok=True)
-        with whole_file(_output_file(key)) as file:
-            file.write(pickled)
-
-
-def _read_output(key: str) -> bytes | None:
-    return _output_file(key).read_bytes() if _output_file(key).exists() else None
 
 
 def _open(name: str, identity: Identity) -> Snapshot | None:

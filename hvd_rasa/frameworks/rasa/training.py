@@ -34,6 +34,7 @@ def on_this_job(takes_snapshots: bool) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if takes_snapshots:
             snapshot_service.start()
+            stack.callback(snapshot_service.close)
             stack.enter_context(job.stopper.catching_signals())
         if job.world.rank == 0:
             if fault := framework_fault("rasa"):

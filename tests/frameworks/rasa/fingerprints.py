@@ -7,10 +7,9 @@ import sys
 import numpy as np
 import rasa
 from rasa.engine.storage.resource import Resource
-from rasa.engine.training.hooks import TrainingHook
-from rasa.shared.importers.importer import TrainingDataImporter
 from rasa.shared.utils.io import deep_container_fingerprint
 
+from hvd_rasa.frameworks.rasa.cache.keys import Keys
 from hvd_rasa.frameworks.rasa.graph.runner import on_this_rank
 from hvd_rasa.frameworks.rasa.patches import training_patches
 from hvd_rasa.util.patching import Patch, install
@@ -18,9 +17,12 @@ from hvd_rasa.util.patching import Patch, install
 found = {}
 
 
-def note_output(stock, hook, node_name, output, **others):
-    if not isinstance(output, (Resource, TrainingDataImporter)):  # Theirs are random by design.
-        found[node_name] = deep_container_fingerprint(output)
+def note_output(stock, keys, name, output, reads):
+    if not isinstance(output, Resource):  # Its fingerprint is random by design.
+        found[name] = deep_container_fingerprint(output)
+    found.update({x: keys.fingerprints[x] for x in {*keys.fingerprints} - {*keys.needs}})
+    found["parts"] = keys.parts
+    return stock(keys, name, output, reads)
 
 
 def note_examples(fits):
@@ -36,7 +38,7 @@ def note_examples(fits):
     sys.exit()
 
 
-install([*training_patches(), Patch(TrainingHook, "on_after_node", note_output)])
+install([*training_patches(), Patch(Keys, "conclude", note_output)])
 with on_this_rank(train=note_examples):
-    options = {"force_training": True, "core_additional_arguments": {"augmentation_factor": 2}}
+    options = {"core_additional_arguments": {"augmentation_factor": 2}}
     rasa.train("domain.yml", "config.yml", "data", **options)

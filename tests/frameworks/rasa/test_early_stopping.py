@@ -106,13 +106,14 @@ def test_the_kept_weights_are_those_of_a_plain_run_that_ends_at_the_best_epoch(
 ):
     settings = functools.partial(settings, ENGINE=engine)
     make_project(tmp_path, [bare_diet(**LONG)])
-    (tmp_path / "held.yml").write_text(VALIDATION)
-    settings(PATIENCE=2, VALIDATION_FILE=tmp_path / "held.yml")
+    (tmp_path / "data/held.yml").write_text(VALIDATION)  # Among the training data.
+    settings(PATIENCE=2, VALIDATION_FILE=tmp_path / "data/held.yml")
     stopped = train_here(tmp_path, "stopped")
     best = int(re.search(r"keeps the weights of epoch (\d+)", capfd.readouterr().err)[1])
     assert list(updates_in(stopped).values()) == [3 * (best + 2)]
     assert "zeppelin" not in text_in(stopped, "train_CountVectorsFeaturizer2/vocabularies.json")
 
+    (tmp_path / "data/held.yml").unlink()
     for text, is_cached in {VALIDATION: True, VALIDATION.replace("no way", "nope"): False}.items():
         (tmp_path / "moved.yml").write_text(text)
         settings(PATIENCE=2, VALIDATION_FILE=tmp_path / "moved.yml")

@@ -37,6 +37,12 @@ def test_bad_config_of_a_policy_that_another_rank_prepares(tmp_path):
     assert "Traceback" not in output
 
 
+def test_a_command_that_makes_no_model_is_no_success(tmp_path):
+    make_project(tmp_path, [diet()])
+    (tmp_path / "data/nlu.yml").unlink()
+    assert "doesn't contain valid NLU data" in fails(tmp_path, "No model was trained", "nlu")
+
+
 def test_bad_setting(tmp_path):
     make_project(tmp_path, [diet()])
     output = fails(tmp_path, "HVD_RASA_MEMORY_BUDGET='lots'", HVD_RASA_MEMORY_BUDGET="lots")

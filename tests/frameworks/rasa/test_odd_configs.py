@@ -12,7 +12,14 @@ from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.frameworks.rasa.graph.runner import on_this_rank
 from hvd_rasa.frameworks.rasa.training import readable
 from tests.frameworks.rasa.in_process import text_in, train_here
-from tests.frameworks.rasa.projects import diet, make_project, selector, ted, updates_in
+from tests.frameworks.rasa.projects import (
+    add_examples,
+    diet,
+    make_project,
+    selector,
+    ted,
+    updates_in,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -64,6 +71,15 @@ def test_refused_before_any_training(tmp_path, pipeline, policies, message):
     untrained = on_this_rank(train=lambda fits: pytest.fail("a model was trained"))
     with untrained, pytest.raises(HvdRasaError, match=f"^{message}"):
         train_here(tmp_path)
+
+
+def test_a_message_of_60000_words_is_refused_by_file_and_line(tmp_path):
+    project(tmp_path, [COUNTS, diet()], [], SPEAKS)
+    add_examples(tmp_path, "long.yml", {"greet": ["hello there " * 30_000]})
+    untrained = on_this_rank(train=lambda fits: pytest.fail("a model was trained"))
+    with untrained, pytest.raises(GraphComponentException) as caught:
+        train_here(tmp_path)
+    assert "(60,000 tokens, data/long.yml:5) is over the limit of 10,000" in readable(caught.value)
 
 
 @pytest.fixture(scope="module")

@@ -6,8 +6,6 @@ from rasa.core.featurizers.single_state_featurizer import SingleStateFeaturizer
 from rasa.core.featurizers.tracker_featurizers import MaxHistoryTrackerFeaturizer
 from rasa.engine.storage.local_model_storage import LocalModelStorage
 from rasa.engine.storage.resource import Resource
-from rasa.engine.training import fingerprinting
-from rasa.nlu.classifiers.diet_classifier import DIETClassifier
 from rasa.nlu.featurizers.sparse_featurizer.count_vectors_featurizer import CountVectorsFeaturizer
 from rasa.nlu.featurizers.sparse_featurizer.lexical_syntactic_featurizer import (
     LexicalSyntacticFeaturizer,
@@ -18,7 +16,6 @@ from rasa.shared.core.training_data import structures
 from rasa.shared.importers.importer import TrainingDataImporter
 from rasa.shared.nlu.training_data.training_data import TrainingData
 from rasa.shared.utils import io
-from rasa.utils.common import override_defaults
 
 from hvd_rasa.frameworks.rasa.patches import training_patches
 from hvd_rasa.util.patching import installed
@@ -113,39 +110,6 @@ def test_trackers_and_their_states_are_stocks(importer, monkeypatch):
 
     ours, stocks = both_ways(trackers)
     assert ours == stocks and len(stocks[0]) > 40
-
-
-def test_the_projects_own_data_keeps_stocks_fingerprint(importer):
-    ours, stocks = both_ways(lambda: importer().get_nlu_data().fingerprint())
-    assert ours == stocks
-
-
-def test_fingerprints_repeat_and_see_any_change(importer, tmp_path):
-    def after(change):
-        message = next(x for x in featurised(importer, tmp_path).training_examples if x.get("text"))
-        change(message)
-        return message.fingerprint()
-
-    with installed(training_patches()):
-        assert after(lambda message: None) == after(lambda message: None)
-        changes = [
-            lambda message: None,
-            lambda message: message.features[-1].features.data.__iadd__(1),
-            lambda message: message.features[-1].features.col.__iadd__(1),
-            lambda message: message.get("text_tokens")[0].set("pattern", {"a": True}),
-        ]
-        assert len({after(change) for change in changes}) == len(changes)
-
-
-def test_a_part_of_a_nested_setting_is_looked_up_by_the_key_that_stock_stores():
-    given, defaults = {"dense_dimension": {"text": 96}}, DIETClassifier.get_default_config()
-    stored = fingerprinting.calculate_fingerprint_key(
-        DIETClassifier, override_defaults(defaults, given), {}
-    )
-    ours, stocks = both_ways(
-        lambda: fingerprinting.calculate_fingerprint_key(DIETClassifier, {**defaults, **given}, {})
-    )
-    assert ours == stored != stocks
 
 
 def test_a_parsed_file_can_be_changed_by_its_reader():

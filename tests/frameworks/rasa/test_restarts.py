@@ -5,6 +5,8 @@ import re
 
 import pytest
 
+from hvd_rasa.frameworks.rasa.graph import kept_outputs
+from hvd_rasa.util import notices
 from tests import soak
 from tests.frameworks.rasa.projects import bare_diet, make_project, selector, ted, weights_in
 from tests.nodes import two_nodes
@@ -29,12 +31,16 @@ def test_kills_in_preparation_and_in_mid_epoch_change_nothing(tmp_path, flags):
 
     (broken / "closed").touch()
     hold = {"HOLD_AT_SNAPSHOT": 20, "HOLD_UNTIL": tmp_path / "go on"}
-    job = Started(command, broken, **soak.EVERY_STEP, **hold)
+    (scratch := tmp_path / "scratch").mkdir()
+    job = Started(command, broken, TMPDIR=scratch, **soak.EVERY_STEP, **hold)
     job.wait_until("running run_components.Gate4")  # It has then been silent for a while.
     job.rank(1).kill()
     job.wait_until("restart 1 of 3")
     (broken / "closed").unlink()
     job.wait_until(lambda: soak.newest_snapshot(broken) >= 20)
+    (private,) = scratch.glob("hvd-rasa-run-*")
+    assert private.stat().st_mode & 0o777 == 0o700
+    assert {x.stat().st_mode & 0o777 for x in private.iterdir()} == {0o600}
     job.rank(0).kill()
     job.wait_until("restart 2 of 3")
     hold["HOLD_UNTIL"].touch()
@@ -44,9 +50,22 @@ def test_kills_in_preparation_and_in_mid_epoch_change_nothing(tmp_path, flags):
     assert re.search(r"Resuming from epoch \d, step \d+ of", last), output
     assert "training_tracker_provider was finished before the restart" in last
     assert output.count("at the gate") == 2 and "at the gate" not in last
-    assert not (broken / ".rasa/snapshots").exists()
+    assert not (broken / ".rasa/snapshots").exists() and not private.exists()
     weights = [soak.Rasa().weights(folder) for folder in (whole, broken)]
     assert soak.largest_difference(*weights) == 0
+
+
+def test_a_kept_output_is_loaded_only_if_it_is_whole_and_private(tmp_path, monkeypatch):
+    monkeypatch.setenv(notices.VARIABLE, json.dumps(["job", 1, 1, True, False, str(tmp_path)]))
+    tmp_path.chmod(0o700)
+    kept_outputs._write("key", b"a pickle")
+    assert kept_outputs._read("key") == b"a pickle"
+    tmp_path.chmod(0o770)
+    assert kept_outputs._read("key") is None
+    tmp_path.chmod(0o700)
+    (file,) = tmp_path.iterdir()
+    file.write_bytes(file.read_bytes()[:-1])
+    assert kept_outputs._read("key") is None
 
 
 def check_output_and_report(output, folder):

@@ -2,14 +2,12 @@
 
 import os
 import re
-import signal
 
 import numpy as np
 import pytest
 
 from tests import soak
 from tests.frameworks.rasa.projects import (
-    add_examples,
     bare_diet,
     diet,
     make_project,
@@ -63,16 +61,6 @@ def test_after_sigterm_an_unseeded_run_goes_on_with_three_ranks(tmp_path):
     assert "Resuming from the end of DIETClassifier4" in output and "epoch 2/2" not in output
     assert re.search(r"Resuming from epoch \d+, step \d+ of DIETClassifier5", output)
     assert float(re.search(r"150/150.*? i_acc=([\d.]+)", output)[1]) > 0.9
-
-
-@pytest.mark.thorough
-def test_a_snapshot_of_other_data_is_not_used(tmp_path):
-    case = soak.Rasa()
-    case.make(tmp_path)
-    soak.interrupt(case, tmp_path, 3, signal.SIGINT)
-    add_examples(tmp_path, "more.yml", {"greet": ["howdy"]})
-    output = run([*mpirun(2), *case.command], tmp_path).succeeded().output
-    assert "DIETClassifier4 starts afresh: its data changed" in output
 
 
 @pytest.mark.thorough

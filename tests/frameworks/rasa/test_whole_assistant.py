@@ -137,12 +137,10 @@ def test_report_accounts_for_each_ranks_time(first):
         assert 2**27 < rank["peak_memory"] < 2**32
 
 
-def test_second_run_is_a_cache_hit_with_or_without_the_plugin(first, folder):
+def test_second_run_is_a_cache_hit(first, folder):
     second = train(mpirun(2), folder, "second")
     assert "Starting to train" not in second.output
     np.testing.assert_equal(weights_in(second.archive), weights_in(first.archive))
-    plain = rasa([], folder, "train", "--dry-run").succeeded().output
-    assert "No training" in plain and "hvd-rasa: " not in plain
 
 
 @pytest.mark.thorough

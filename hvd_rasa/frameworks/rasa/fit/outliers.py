@@ -19,6 +19,8 @@ from hvd_rasa.frameworks.rasa.data.dataset import Dataset
 from hvd_rasa.util.console import counted, readable_size
 
 _MOST_NAMED = 5
+# Attention takes time by the square of the length. At this one, an example takes many seconds.
+_LONGEST = 10_000
 _files: dict[str, str] = {}  # The file that each message came from, by the message's text.
 
 
@@ -33,18 +35,23 @@ def remember_file(stock: Stock, resource_name: str, *args: object, **kwargs: obj
 def describe_outliers(
     name: str, datasets: Sequence[Dataset], batcher: MicroBatcher, messages: Sequence[Message]
 ) -> list[str]:
-    """A log line for each of the longest outliers. Raises if one alone is over the budget."""
+    """A log line for each of the longest outliers. Raises if one is too long to train at all."""
     found = [
         (int(data.lengths[index]), data, index)
         for data in datasets
-        for index in np.flatnonzero(data.lengths > batcher.alone_above)
+        for index in np.flatnonzero(data.lengths > min(batcher.alone_above, _LONGEST))
     ]
     found.sort(key=lambda outlier: -outlier[0])
     lines, unnamed = [], list(messages)
     for length, data, index in found[:_MOST_NAMED]:
         example, need = _name(data, index, unnamed), batcher.footprint.of(np.array([length]))
+        remedy = "lower max_history" if data.turns is not None else "set HVD_RASA_MAX_TOKENS"
+        if length - 1 > _LONGEST:  # A message's length counts one for the whole sentence.
+            raise HvdRasaError(
+                f"{name}: {example} is over the limit of {_LONGEST:,} tokens. Shorten or remove "
+                f"it, or {remedy} to train on a part of it."
+            )
         if need > batcher.budget:
-            remedy = "lower max_history" if data.turns is not None else "set HVD_RASA_MAX_TOKENS"
             raise HvdRasaError(
                 f"{name}: {example} needs {readable_size(need)}, and the memory budget is "
                 f"{readable_size(batcher.budget)}. Raise HVD_RASA_MEMORY_BUDGET, shorten or "

@@ -6,6 +6,7 @@ its own, and only one thread runs at a time.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import queue
 import threading
@@ -14,26 +15,30 @@ from typing import Callable, Sequence, Sized, Tuple, TypeVar
 
 import tensorflow as tf
 from rasa.core.policies.ted_policy import TED, TEDPolicy
-from rasa.engine.graph import GraphNode, SchemaNode
+from rasa.engine.graph import GraphNode
 from rasa.engine.runner.dask import DaskGraphRunner
 from rasa.engine.training.components import PrecomputedValueProvider
 from rasa.nlu.classifiers.diet_classifier import DIET, DIETClassifier
 from rasa.nlu.classifiers.sklearn_intent_classifier import SklearnIntentClassifier
+from rasa.nlu.selectors.response_selector import ResponseSelector
 from rasa.shared.nlu.training_data.training_data import TrainingData
 from rasa.utils.tensorflow.models import RasaModel
 
 from hvd_rasa.batching.placement import Cost
 from hvd_rasa.cluster.failure import exit_is_failure
 from hvd_rasa.cluster.report import stopwatch
-from hvd_rasa.frameworks.rasa.cache.weights import CachedWeights
+from hvd_rasa.data_parallel.user_code import is_users
+from hvd_rasa.frameworks.rasa.cache.entries import GraphCache
+from hvd_rasa.frameworks.rasa.cache.keys import Entry, Keys, code_of, digest_of
+from hvd_rasa.frameworks.rasa.cache.reads import Reads, unwatched
 from hvd_rasa.frameworks.rasa.fit.early_stopping import with_early_stopping
 from hvd_rasa.frameworks.rasa.fit.engines import slow_path
 from hvd_rasa.frameworks.rasa.fit.request import LeftToStock, read_fit
-from hvd_rasa.frameworks.rasa.fit.resume import state_of
+from hvd_rasa.frameworks.rasa.fit.resume import identity_of, state_of
 from hvd_rasa.frameworks.rasa.fit.task import Call, Chore, Fit, Work
 from hvd_rasa.frameworks.rasa.graph.kept_outputs import KeptOutputs
 from hvd_rasa.util.console import logger
-from hvd_rasa.util.patching import replaced
+from hvd_rasa.util.patching import attach, replaced
 
 # The graph node that this thread is running. Outside of one, `fit` is stock's.
 _current = threading.local()
@@ -69,10 +74,9 @@ def pause_before_svm(
     return stock(classifier, threads, labels)
 
 
-def running() -> GraphNode | None:
+def running() -> Node | None:
     """The node of a training graph that this thread is in."""
-    node = getattr(_current, "node", None)
-    return node and node._node
+    return getattr(_current, "node", None)
 
 
 def with_stock_fit(stock: Callable[..., T], *args: object, **kwargs: object) -> T:
@@ -80,7 +84,7 @@ def with_stock_fit(stock: Callable[..., T], *args: object, **kwargs: object) -> 
     return _as_node(None, functools.partial(stock, *args, **kwargs))
 
 
-def _as_node(node: _Node | None, function: Callable[[], T]) -> T:
+def _as_node(node: Node | None, function: Callable[[], T]) -> T:
     before, _current.node = getattr(_current, "node", None), node
     try:
         return function()
@@ -88,53 +92,82 @@ def _as_node(node: _Node | None, function: Callable[[], T]) -> T:
         _current.node = before
 
 
-def _is_given(node: SchemaNode) -> bool:
-    """Whether it only reads the project or the cache."""
-    return node.is_input or node.uses is PrecomputedValueProvider
-
-
-class _Node:
+class Node:
     """A graph node that trains as soon as it calls `fit`, because others may need its output."""
 
     def __init__(self, run: GraphRun, name: str, inputs: Sequence[_Output]) -> None:
         self.name = name[len("train_") :] if name.startswith("train_") else name
-        self._run, self._inputs = run, inputs
-        self._node = run.runner._instantiated_nodes[name]
-        self._cached = CachedWeights(self._node)
-        self._hook_data: list[dict[str, str]] = []
+        self.run, self.full_name, self._inputs = run, name, inputs
+        self._node: GraphNode = run.runner._instantiated_nodes[name]
+        self._reads: Reads | None = None
+        self._weights_key = ""
+        self._hook_data: list[object] = []
 
     def compute(self) -> _Output:
         """Leaves the hooks that come after a node to `conclude`."""
-        stopwatch.begin(f"running {self._node._node_name}")
-        later = replaced(self._node, "_run_after_hooks", lambda x, _: self._hook_data.extend(x))
-        with exit_is_failure(self.name), later:
-            return _as_node(self, lambda: self._node(*self._inputs))
+        node = self._node
+        stopwatch.begin(f"running {self.full_name}")
+        if self.full_name in self.run.keys.watched and not self.run.is_given(self.full_name):
+            storage = node._model_storage._storage_path
+            self._reads = Reads(node._component_class, node._component_config, storage)
+        later = replaced(node, "_run_after_hooks", lambda x, _: self._hook_data.extend(x))
+        watching = self._reads.watching() if self._reads else contextlib.nullcontext()
+        with exit_is_failure(self.name), later, watching:
+            return _as_node(self, lambda: node(*self._inputs))
 
-    def conclude(self, output: object) -> str:
-        """Has Rasa log the node's end and cache its output. Returns the key for that."""
+    def conclude(self, output: object) -> Entry | None:
+        """Has Rasa log the node's end, and caches its output unless it was given."""
         self._node._run_after_hooks(self._hook_data, output)
-        self._cached.remember(output)
-        return next(filter(None, (each.get("fingerprint_key") for each in self._hook_data)))
+        if self.run.is_given(self.full_name):
+            return None
+        reads = self._reads.found if self._reads else {}
+        entry = self.run.keys.conclude(self.full_name, output, reads)
+        self.run.store(self.full_name, entry)
+        if self.run.cache and self._weights_key:
+            self.run.cache.put(self._weights_key, None, entry.fingerprint)
+        return entry
 
     def train(self, model: RasaModel, call: Call) -> None:
         data = [output for _, output in self._inputs if isinstance(output, TrainingData)]
         messages = data[0].training_examples if data else []
-        component = self._node._component_class
-        request = read_fit(self.name, component, messages, self._run.ranks, model, call)
-        if self._cached.restore(request):
-            logger.info(f"{self.name} keeps its cached weights, since its examples are unchanged")
-            stopwatch.cache_hits.append(self.name)
-            return
+        component, reason = self._node._component_class, self.run.keys.reasons.get(self.full_name)
+        try:
+            request = read_fit(self.name, component, messages, self.run.ranks, model, call)
+            if self._restore_weights(request):
+                logger.info(f"{self.name} keeps its cached weights, as its examples are unchanged")
+                stopwatch.cache_hits.append(self.name)
+                reason = None
+                return
+        finally:  # Also if it is left to stock.
+            if reason:
+                logger.info(f"{self.name} trains again, since {reason}")
         stopwatch.slow_paths += filter(None, [slow_path(request)])
         for line in request.outliers:
             logger.info(line)
-        self._submit(request)
+        reads = dict(self._reads.found) if self._reads else {}
+        if is_users(component):
+            reads["code or its tables"] = code_of(component)
+        with unwatched():
+            self._submit(replace(request, reads=reads))
+
+    def _restore_weights(self, fit: Fit) -> bool:
+        """The node's key covers all responses and the actions of all stories, so any edit to those
+        misses. This one is of the arrays that the model would train on, and names the same entry.
+        If it hits, the component saves only its other files."""
+        # Fine-tuning, a callback or a subclass could make more of training than its weights.
+        is_plain = fit.movable and fit.component in (DIETClassifier, ResponseSelector)
+        if not (self.run.cache and is_plain):
+            return False
+        self._weights_key = digest_of([self.run.keys.parts[self.full_name], identity_of(fit)])
+        if found := self.run.cache.restore(self._weights_key, self.full_name):
+            attach(fit.model, "save", lambda *_: None)
+        return bool(found)
 
     def _submit(self, request: Fit) -> None:
-        self._run.train([request])
+        self.run.train([request])
 
 
-class _HeldNode(_Node):
+class _HeldNode(Node):
     def __init__(self, run: GraphRun, name: str, inputs: Sequence[_Output]) -> None:
         super().__init__(run, name, inputs)
         self._stops: queue.SimpleQueue[Work | _Output | BaseException] = queue.SimpleQueue()
@@ -182,14 +215,34 @@ class _HeldNode(_Node):
 
 
 class GraphRun:
-    def __init__(self, runner: DaskGraphRunner, ranks: int, train: Train) -> None:
-        self.runner, self.ranks, self.train = runner, ranks, train
+    def __init__(
+        self,
+        runner: DaskGraphRunner,
+        keys: Keys,
+        cache: GraphCache | None,
+        ranks: int,
+        train: Train,
+    ) -> None:
+        """Only rank 0 has the `cache`. On another rank, what it should hold is in `unstored`."""
+        self.runner, self.keys, self.cache = runner, keys, cache
+        self.ranks, self.train = ranks, train
+        self.unstored: dict[str, Entry] = {}
         self._known: dict[str, object] = {}
         self._held: dict[_HeldNode, Work] = {}
-        self._kept = KeptOutputs()
+        self._kept = KeptOutputs(runner)
 
     def provide(self, outputs: dict[str, object]) -> None:
         self._known.update(outputs)
+
+    def is_given(self, name: str) -> bool:
+        """Whether its output has come from the project or the cache."""
+        return self.runner._graph_schema.nodes[name].uses is PrecomputedValueProvider
+
+    def store(self, name: str, entry: Entry) -> None:
+        if self.cache:
+            self.cache.store(name, entry)
+        else:
+            self.unstored[name] = entry
 
     def compute(self, targets: Sequence[str]) -> dict[str, object]:
         """Returns the outputs of the `targets` that are not held."""
@@ -200,26 +253,29 @@ class GraphRun:
         if self._kept.has_some:
             self._restore([name for name in self._in_order(targets) if name not in held])
         for name in self._in_order(targets):
-            node = self._make(_HeldNode if name in held else _Node, name)
+            node = self._make(_HeldNode if name in held else Node, name)
             if output := self._advance(node) if isinstance(node, _HeldNode) else node.compute():
-                self._known[name], key = output[1], node.conclude(output[1])
-                if not (name in held or _is_given(nodes[name])):
-                    self._kept.keep(node._node, key, output[1], name in fed_to_models)
+                self._known[name], entry = output[1], node.conclude(output[1])
+                if entry and name not in held:
+                    self._kept.keep(entry, output[1], name in fed_to_models)
         return {name: self._known[name] for name in targets if name in self._known}
 
-    def _make(self, kind: type[_Node], name: str) -> _Node:
+    def _make(self, kind: type[Node], name: str) -> Node:
         needs = self.runner._graph_schema.nodes[name].needs.values()
         return kind(self, name, [(need, self._known[need]) for need in needs])
 
     def _restore(self, names: Sequence[str]) -> None:
         for name in names:
-            if _is_given(self.runner._graph_schema.nodes[name]):
-                node = self._make(_Node, name)
+            if self.is_given(name):
+                node = self._make(Node, name)
                 self._known[name] = node.compute()[1]
                 node.conclude(self._known[name])
-            elif output := self._kept.find(self.runner._instantiated_nodes[name], self._known):
-                logger.info(f"{name} was finished before the restart")
-                self._known[name] = output
+            elif kept := self._kept.find(name, self.keys.key(name), self._known):
+                self.keys.fingerprints[name] = kept.entry.fingerprint
+                self.store(name, kept.entry)
+                if kept.output:
+                    logger.info(f"{name} was finished before the restart")
+                    self._known[name] = kept.output
 
     def _in_order(self, targets: Sequence[str]) -> list[str]:
         """Keeps the pipeline's order, because featurisers change messages in place."""
@@ -237,8 +293,8 @@ class GraphRun:
                 visit(name)
         return list(ordered)
 
-    def finish(self) -> dict[str, object]:
-        """Trains the held nodes, and returns their outputs."""
+    def finish(self) -> None:
+        """Trains the held nodes."""
         outputs = {}
         while self._held:
             self.train(list(self._held.values()))
@@ -250,7 +306,6 @@ class GraphRun:
         for node, output in outputs.items():
             if output:
                 node.conclude(output[1])
-        return dict(filter(None, outputs.values()))
 
     def _advance(self, node: _HeldNode) -> _Output | None:
         stop = node.advance()

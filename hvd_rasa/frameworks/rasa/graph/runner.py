@@ -3,20 +3,29 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
-from typing import Any, Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Callable, Iterator, Sequence
 
+from rasa.engine.constants import PLACEHOLDER_IMPORTER
+from rasa.engine.graph import ExecutionContext, GraphModelConfiguration, GraphSchema
 from rasa.engine.runner.dask import DaskGraphRunner
+from rasa.engine.storage.storage import ModelMetadata
 from rasa.engine.training.components import PrecomputedValueProvider
-from rasa.engine.training.hooks import TrainingHook
+from rasa.engine.training.graph_trainer import GraphTrainer
+from rasa.engine.training.hooks import LoggingHook
+from rasa.shared.importers.importer import TrainingDataImporter
 
 from hvd_rasa.cluster.group import Group
 from hvd_rasa.cluster.job import current_job
 from hvd_rasa.cluster.remote_calls import order
 from hvd_rasa.cluster.report import stopwatch
 from hvd_rasa.cluster.work_stealing import Helper, Item, Result, map_with_help
-from hvd_rasa.frameworks.rasa import Stock, logs
-from hvd_rasa.frameworks.rasa.graph.branch import Branch, BranchResult
+from hvd_rasa.frameworks.rasa import Stock, logs, snapshot_service
+from hvd_rasa.frameworks.rasa.cache.entries import GraphCache
+from hvd_rasa.frameworks.rasa.graph.branch import Branch, run_branch
+from hvd_rasa.frameworks.rasa.graph.kept_outputs import storage_of, write_files
 from hvd_rasa.frameworks.rasa.graph.nodes import GraphRun, Train
 from hvd_rasa.frameworks.rasa.graph.placement import place_and_train
 from hvd_rasa.util.console import logger
@@ -46,42 +55,84 @@ def map_on_idle_ranks(
     return map_with_help(function, helper, items)
 
 
-def run_graph(
-    stock: Stock, runner: DaskGraphRunner, inputs: Any = None, targets: list[str] | None = None
-) -> dict[str, object]:
-    """Wraps `DaskGraphRunner.run`, which also runs fingerprints and predictions."""
-    hooks = [hook for node in runner._instantiated_nodes.values() for hook in node._hooks]
-    if not any(isinstance(hook, TrainingHook) for hook in hooks):
-        return stock(runner, inputs, targets)
-    targets = targets or runner._graph_schema.target_names
+def train_graph(
+    stock: Stock,
+    trainer: GraphTrainer,
+    model_configuration: GraphModelConfiguration,
+    importer: TrainingDataImporter,
+    output_filename: Path,
+    force_retraining: bool = False,
+    is_finetuning: bool = False,
+) -> ModelMetadata:
+    """Replaces `GraphTrainer.train`."""
+    schema, storage = model_configuration.train_schema, trainer._model_storage
+    domain = copy.deepcopy(importer.get_domain())  # A component may change it.
+    snapshot_service.note_force(force_retraining)
+    cache, found = _look_up(trainer, schema, importer, force_retraining, is_finetuning)
+    pruned = trainer._prune_schema(schema, found)
     stopwatch.cache_hits += [
         name[len("train_") :]
-        for name, node in runner._graph_schema.nodes.items()
+        for name, node in pruned.nodes.items()
         if name.startswith("train_") and node.uses is PrecomputedValueProvider
     ]
-    run = GraphRun(runner, *_local_runs[-1]) if _local_runs else _on_all_ranks(runner)
-    run.provide(inputs or {})
-    if _local_runs or run.ranks == 1:
-        return {**run.compute(targets), **run.finish()}
+    context = ExecutionContext(schema, is_finetuning=is_finetuning)
+    _run(DaskGraphRunner(pruned, storage, context, [LoggingHook(pruned)]), cache, importer)
+    metadata = storage.create_model_package(output_filename, model_configuration, domain)
+    snapshot_service.remove_all()
+    return metadata
 
-    world, branch = current_job().world, Branch.find(runner)
+
+def look_up_graph(
+    stock: Stock, trainer: GraphTrainer, train_schema: GraphSchema, importer: TrainingDataImporter
+) -> dict[str, object]:
+    """Replaces `GraphTrainer.fingerprint`, for `--dry-run`."""
+    return _look_up(trainer, train_schema, importer, force=False, is_finetuning=False)[1]
+
+
+def _look_up(
+    trainer: GraphTrainer,
+    schema: GraphSchema,
+    importer: TrainingDataImporter,
+    force: bool,
+    is_finetuning: bool,
+) -> tuple[GraphCache, dict[str, object]]:
+    """Gives the output of each node that reads the project, and whether each other is cached."""
+    storage, context = trainer._model_storage, ExecutionContext(schema, is_finetuning=is_finetuning)
+    readers = {name: copy.deepcopy(node) for name, node in schema.nodes.items() if node.is_input}
+    runner = DaskGraphRunner(GraphSchema(readers), storage, context)
+    inputs = runner.run({PLACEHOLDER_IMPORTER: importer}, list(readers))
+    cache = GraphCache(trainer._cache, storage, schema, is_finetuning)
+    return cache, {**inputs, **cache.look_up({**inputs, PLACEHOLDER_IMPORTER: importer}, force)}
+
+
+def _run(runner: DaskGraphRunner, cache: GraphCache, importer: TrainingDataImporter) -> None:
+    world, targets = current_job().world, runner._graph_schema.target_names
+    run = GraphRun(runner, cache.keys, cache, *(_local_runs[-1] if _local_runs else _all_ranks()))
+    run.provide({PLACEHOLDER_IMPORTER: importer})
+    if _local_runs or world.size == 1:
+        run.compute(targets)
+        run.finish()
+        return
+
+    branch = Branch.find(runner, cache.keys)
     pickled = branch.pickled_with(run.compute(branch.needs)) if branch else None
     if branch and pickled:
         logger.info(f"stories and policies are prepared on rank {_STORY_RANK}")
         targets = [target for target in targets if target not in branch.schema.nodes]
     order(functools.partial(_follow, pickled, logger.level))
-    outputs = {**run.compute(targets), **run.finish()}
+    run.compute(targets)
+    run.finish()
     _train_until_all_are_done(world)
     if pickled:
         result = world.receive(_STORY_RANK)
-        result.store(runner)
-        outputs.update(result.outputs)
-    return outputs
+        write_files(storage_of(runner), result.files)
+        for name, entry in result.entries.items():
+            cache.store(name, entry)
 
 
-def _on_all_ranks(runner: DaskGraphRunner) -> GraphRun:
+def _all_ranks() -> tuple[int, Train]:
     world = current_job().world
-    return GraphRun(runner, world.size, functools.partial(place_and_train, world))
+    return world.size, functools.partial(place_and_train, world)
 
 
 def _follow(branch: bytes | None, log_level: int) -> None:
@@ -89,7 +140,7 @@ def _follow(branch: bytes | None, log_level: int) -> None:
     world, result = current_job().world, None
     if branch and world.rank == _STORY_RANK:
         with logs.silenced(False):
-            result = BranchResult.of(branch, _on_all_ranks)
+            result = run_branch(branch, lambda runner, x: GraphRun(runner, x, None, *_all_ranks()))
     _train_until_all_are_done(world)
     if result:
         world.send(result, 0)

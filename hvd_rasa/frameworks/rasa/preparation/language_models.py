@@ -8,8 +8,12 @@ from __future__ import annotations
 
 import copy
 import functools
+import itertools
+import uuid
 import zlib
-from typing import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Callable, Dict, Iterator, Sequence, Tuple
 
 import numpy as np
 from rasa.engine.graph import ExecutionContext, GraphSchema
@@ -18,16 +22,37 @@ from rasa.nlu.featurizers.dense_featurizer.lm_featurizer import LanguageModelFea
 from rasa.shared.nlu.training_data.training_data import TrainingData
 
 from hvd_rasa.batching.plan import Footprint, MicroBatcher
-from hvd_rasa.frameworks.rasa.cache.hidden_states import CachedStates, States, TokenIds
+from hvd_rasa.frameworks.rasa.cache.reads import unwatched
 from hvd_rasa.frameworks.rasa.graph import nodes, runner
 from hvd_rasa.frameworks.rasa.preparation.validation_file import ValidationData
 from hvd_rasa.snapshots.store import digest
 from hvd_rasa.util.console import counted, logger
 from hvd_rasa.util.patching import Patch, installed
 
+TokenIds = Tuple[int, ...]
+States = Dict[TokenIds, np.ndarray]  # Each has a row for every token.
+_FILE = "states.npz"
 _BATCHER = MicroBatcher(Footprint(per_padded_token=1), budget=1024, overhead=64)
 # With fewer batches than this, rank 0 is done before another rank has loaded the model.
 _WORTH_SPREADING = 8
+
+
+@dataclass
+class _CachedStates:
+    """What the model made of each message. It has the methods of Rasa's `Cacheable`."""
+
+    states: States
+
+    def to_cache(self, directory: Path, model_storage: object) -> None:
+        ids, rows = list(itertools.chain(*self.states)), np.concatenate([*self.states.values()])
+        np.savez(directory / _FILE, lengths=list(map(len, self.states)), ids=ids, rows=rows)
+
+    @classmethod
+    def from_cache(cls, node_name: str, directory: Path, *_: object) -> _CachedStates:
+        with np.load(directory / _FILE) as file:
+            cuts = np.cumsum(file["lengths"])[:-1]
+            pairs = zip(np.split(file["ids"], cuts), np.split(file["rows"], cuts))
+        return cls({tuple(ids.tolist()): rows for ids, rows in pairs})
 
 
 def featurise(
@@ -43,15 +68,17 @@ def featurise(
     tokenise = Patch(featurizer, "_lm_tokenize", lambda _, x: tuple(map(copy.copy, pieces_of(x))))
     with installed([tokenise]):
         wanted, model = set(_token_ids(featurizer, training_data)), _digest_of(featurizer)
-        cache = CachedStates(
-            node, model + " validation" * isinstance(training_data, ValidationData)
-        )
-        states = {ids: rows for ids, rows in cache.read().items() if ids in wanted}
+        cache, name = node.run.cache, node.full_name
+        key = digest([node.run.keys.parts[name], model, isinstance(training_data, ValidationData)])
+        with unwatched():
+            cached = (cache and cache.restore(key, name)) or _CachedStates({})
+        states = {ids: rows for ids, rows in cached.states.items() if ids in wanted}
         if new := sorted(wanted - set(states), key=lambda ids: (len(ids), ids)):
-            name = node._node_name.replace("run_", "", 1)
+            name = name.replace("run_", "", 1)
             logger.info(f"{name} encodes {counted(len(new), 'text')} of {len(wanted):,}")
             states.update(_compute(featurizer, model, new))
-            cache.write(states)
+            if cache:
+                cache.put(key, _CachedStates(states), uuid.uuid4().hex)
         look_up = functools.partial(_look_up, states)
         with installed([Patch(featurizer, "_compute_batch_sequence_features", look_up)]):
             return stock(featurizer, training_data)

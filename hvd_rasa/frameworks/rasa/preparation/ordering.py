@@ -10,12 +10,15 @@ import itertools
 from typing import Callable, Iterable, Iterator, Set, TypeVar
 
 from rasa.core.featurizers.tracker_featurizers import IntentMaxHistoryTrackerFeaturizer
+from rasa.engine.training.graph_trainer import GraphTrainer
 from rasa.nlu.featurizers.sparse_featurizer.count_vectors_featurizer import CountVectorsFeaturizer
 from rasa.shared.core.domain import KEY_E2E_ACTIONS, Domain
+from rasa.shared.core.events import ActionExecuted, UserUttered
 from rasa.shared.core.generator import TrainingDataGenerator
 from rasa.shared.core.training_data import structures
 from rasa.shared.core.training_data.story_reader.story_step_builder import StoryStepBuilder
 from rasa.shared.core.training_data.structures import Checkpoint, StoryGraph
+from rasa.shared.importers import importer as importers
 from rasa.shared.importers.importer import E2EImporter, ResponsesSyncImporter
 from rasa.utils.tensorflow import model_data_utils
 
@@ -28,6 +31,8 @@ def patches() -> list[Patch]:
     return [
         Patch(ResponsesSyncImporter, "_get_domain_with_retrieval_intents", _retrieval_domain),
         Patch(E2EImporter, "_get_domain_with_e2e_actions", _domain_of_bot_texts),
+        Patch(importers, "_unique_events_from_stories", _events_as_written),
+        Patch(GraphTrainer, "train", _then_counting_steps_afresh),
         Patch(StoryStepBuilder, "_prev_end_checkpoints", _previous_checkpoints),
         Patch(StoryGraph, "with_cycles_removed", _with_numbered_cycles),
         Patch(StoryGraph, "overlapping_checkpoint_names", _as_sorted_set),
@@ -61,6 +66,21 @@ def _retrieval_domain(
 
 def _domain_of_bot_texts(stock: Callable[..., Domain], importer: E2EImporter) -> Domain:
     return Domain.from_dict({KEY_E2E_ACTIONS: sorted(stock(importer).action_texts)})
+
+
+def _events_as_written(stock: object, stories: StoryGraph) -> list[list[object]]:
+    events = [event for step in stories.story_steps for event in step.events]
+    kinds = UserUttered, ActionExecuted
+    return [list(dict.fromkeys(x for x in events if isinstance(x, kind))) for kind in kinds]
+
+
+def _then_counting_steps_afresh(stock: Callable[..., T], *args: object, **kwargs: object) -> T:
+    """Stories are played in the order of their numbers as text, which changes at 10, 100 and so
+    on. So a second training in a process would differ from the first."""
+    try:
+        return stock(*args, **kwargs)
+    finally:
+        structures.STEP_COUNT = 1
 
 
 def _previous_checkpoints(

@@ -13,7 +13,6 @@ from rasa.core.policies.ted_policy import (
     SEQUENCE_FEATURES_TO_ENCODE,
     STATE_LEVEL_FEATURES,
     TED,
-    TEDPolicy,
 )
 from rasa.engine.exceptions import GraphComponentException
 from rasa.engine.graph import GraphNode
@@ -30,7 +29,7 @@ from rasa.utils.tensorflow.constants import (
     SENTENCE,
     SEQUENCE,
 )
-from rasa.utils.tensorflow.model_data import FeatureSignature, RasaModelData
+from rasa.utils.tensorflow.model_data import RasaModelData
 from rasa.utils.tensorflow.transformer import MultiHeadAttention
 
 from hvd_rasa.errors import HvdRasaError
@@ -41,7 +40,7 @@ T = TypeVar("T")
 _SHARING = "`share_hidden_layers` needs the same features for texts and labels."
 
 
-class _Refusal(Exception):
+class Refusal(Exception):
     """Names the setting at fault. `_naming_the_component` adds the component's name."""
 
 
@@ -51,7 +50,6 @@ def patches() -> list[Patch]:
         Patch(DIET, "_check_data", _check_diet),
         Patch(DIET2DIET, "_check_data", _check_texts_as_labels),
         Patch(TED, "_check_data", _check_ted),
-        Patch(TEDPolicy, "run_training", _check_fine_tuning),
         Patch(MultiHeadAttention, "__init__", _check_heads),
         Patch(CountVectorsFeaturizer, "_fit_vectorizer_from_scratch", _check_vocabulary),
         Patch(DIETClassifier, "_check_input_dimension_consistency", _blaming(_SHARING)),
@@ -63,7 +61,7 @@ def _naming_the_component(stock: Callable[..., T], node: GraphNode, *inputs: obj
     try:
         return stock(node, *inputs)
     except GraphComponentException as error:
-        if not isinstance(error.__cause__, _Refusal):
+        if not isinstance(error.__cause__, Refusal):
             raise
         name = node._node_name.replace("train_", "", 1)
         raise HvdRasaError(f"{name} cannot be trained: {error.__cause__}") from None
@@ -76,7 +74,7 @@ def _blaming(setting: str) -> Callable[..., object]:
         try:
             return stock(*args, **kwargs)
         except ValueError as error:
-            raise _Refusal(f"{setting} {error}") from None
+            raise Refusal(f"{setting} {error}") from None
 
     return check
 
@@ -88,9 +86,9 @@ def _require(kinds: Container[str], what: str) -> None:
         "and to this component's `featurizers` if those are set."
     )
     if SEQUENCE not in kinds:
-        raise _Refusal(f"{what} needs sequence features, and has none. {advice}")
+        raise Refusal(f"{what} needs sequence features, and has none. {advice}")
     if SENTENCE not in kinds:
-        raise _Refusal(f"{what} needs sentence features, and has none. {advice}")
+        raise Refusal(f"{what} needs sentence features, and has none. {advice}")
 
 
 def _check_diet(stock: Callable[[DIET], None], model: DIET) -> None:
@@ -100,7 +98,7 @@ def _check_diet(stock: Callable[[DIET], None], model: DIET) -> None:
         return
     _require(model.data_signature[TEXT], "each text")
     if not (config[INTENT_CLASSIFICATION] or config[ENTITY_RECOGNITION] or config[MASKED_LM]):
-        raise _Refusal(
+        raise Refusal(
             "it has nothing to learn, since `intent_classification` is false, and either "
             "`entity_recognition` is false too or no example has an entity."
         )
@@ -110,7 +108,7 @@ def _check_texts_as_labels(stock: Callable[[DIET2DIET], None], model: DIET2DIET)
     if type(model).batch_loss is DIET2DIET.batch_loss:
         # Stock predicts from a message's last word, which needs a Transformer to see the others.
         if not model.config[NUM_TRANSFORMER_LAYERS]:
-            raise _Refusal(
+            raise Refusal(
                 "`use_text_as_label: true` needs `number_of_transformer_layers` of 1 or more."
             )
         _require(model.data_signature.get(TEXT, ()), "each text")
@@ -128,30 +126,7 @@ def _check_ted(stock: Callable[[TED], None], model: TED) -> None:
         if attribute in SEQUENCE_FEATURES_TO_ENCODE:
             _require(kinds, f"each end-to-end `{attribute}`")
         elif attribute in encoded and SENTENCE not in kinds:
-            raise _Refusal(f"its `featurizers` leave `{attribute}` with no features.")
-
-
-def _check_fine_tuning(
-    stock: Stock, policy: TEDPolicy, data: RasaModelData, *args: object, **kwargs: object
-) -> None:
-    """Unlike DIET, TED cannot resize its input layers when it is fine-tuned."""
-    if policy.finetune_mode and policy.model:
-        old, new = map(_sparse_widths, (policy.model.data_signature, data.get_signature()))
-        if changed := [name for name in sorted({*old, *new}) if old.get(name) != new.get(name)]:
-            raise _Refusal(
-                f"the features of `{changed[0]}` in the stories are not those that the model was "
-                "trained on, and `--finetune` cannot change a policy's inputs. Train without it."
-            )
-    stock(policy, data, *args, **kwargs)
-
-
-def _sparse_widths(signature: dict[str, dict[str, list[FeatureSignature]]]) -> dict[str, set[int]]:
-    return {
-        attribute: {
-            each.units for features in kinds.values() for each in features if each.is_sparse
-        }
-        for attribute, kinds in signature.items()
-    }
+            raise Refusal(f"its `featurizers` leave `{attribute}` with no features.")
 
 
 def _check_heads(
@@ -163,7 +138,7 @@ def _check_heads(
     **kwargs: object,
 ) -> None:
     if num_heads < 1 or units % num_heads:
-        raise _Refusal(
+        raise Refusal(
             f"`transformer_size` ({units}) must be a multiple of `number_of_attention_heads` "
             f"({num_heads})."
         )
@@ -175,6 +150,6 @@ def _check_vocabulary(
 ) -> None:
     stock(featurizer, attribute, texts)
     if featurizer._get_attribute_vocabulary(attribute) is None:
-        raise _Refusal(
+        raise Refusal(
             f"`min_df`, `max_df`, `stop_words` and `min_ngram` leave no word of `{attribute}`."
         )

@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import functools
 import inspect
+import os
 from typing import Callable, Sequence, TypeVar
 
 import numpy as np
+import rasa.shared.data
 import rasa.shared.utils.io
 import rasa.utils.train_utils
 from rasa.core.policies.ted_policy import TEDPolicy
@@ -51,6 +53,7 @@ def patches() -> list[Patch]:
     if not current_job().settings.validation_file:
         return []
     return [
+        Patch(rasa.shared.data, "get_data_files", _without_the_file),
         Patch(GraphNode, "__call__", _featurise_too),
         Patch(DIETClassifier, "train", _with_messages),
         Patch(TEDPolicy, "_prepare_for_training", _with_stories),
@@ -62,6 +65,12 @@ def _file() -> TextFile:
     file = current_job().settings.validation_file
     assert file
     return file
+
+
+def _without_the_file(stock: Callable[..., list[str]], *args: object) -> list[str]:
+    """Wraps `get_data_files`, since the file may lie, or be linked, among the training data."""
+    own = os.path.expanduser(_file().path)
+    return [x for x in stock(*args) if not (os.path.exists(own) and os.path.samefile(x, own))]
 
 
 def _refusal(reason: str) -> HvdRasaError:

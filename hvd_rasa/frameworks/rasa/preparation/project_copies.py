@@ -6,34 +6,39 @@ import contextlib
 import functools
 import hashlib
 import inspect
+import itertools
 import json
 import os
 from pathlib import Path
 from typing import Any, Callable, Iterator, Sequence
 
+from rasa.shared.importers.importer import TrainingDataImporter
 from rasa.shared.utils.io import read_yaml_file
 
 from hvd_rasa.cluster.comparison import require_alike
 from hvd_rasa.cluster.job import current_job
 from hvd_rasa.cluster.remote_calls import run_everywhere
 from hvd_rasa.util.console import logger
+from hvd_rasa.util.patching import Patch
 
 _SUFFIXES = (".yml", ".yaml", ".json", ".py")
-_compared = False
 
 
-def compare_once(stock: Callable[..., object], *args: object, **kwargs: object) -> object:
-    """Wraps `TrainingDataImporter.load_from_dict`, whose first call names the project's files."""
-    global _compared
-    job = current_job()
-    if job.world.rank == 0 and job.node.size < job.world.size and not _compared:
-        _compared = True
-        given = inspect.signature(stock).bind(*args, **kwargs).arguments
-        data = given.get("training_data_paths") or []
-        data = [given.get("domain_path"), *([data] if isinstance(data, (str, Path)) else data)]
-        sources = [*filter(None, data), *_modules(given.get("config") or {})]
-        _compare(given.get("config_path"), sources)
-    return stock(*args, **kwargs)
+def patches() -> list[Patch]:
+    """For one training, whose first importer names the project's files."""
+    calls = itertools.count()
+
+    def load(stock: Callable[..., object], *args: object, **kwargs: object) -> object:
+        job = current_job()
+        if job.world.rank == 0 and job.node.size < job.world.size and next(calls) == 0:
+            given = inspect.signature(stock).bind(*args, **kwargs).arguments
+            data = given.get("training_data_paths") or []
+            data = [given.get("domain_path"), *([data] if isinstance(data, (str, Path)) else data)]
+            sources = [*filter(None, data), *_modules(given.get("config") or {})]
+            _compare(given.get("config_path"), sources)
+        return stock(*args, **kwargs)
+
+    return [Patch(TrainingDataImporter, "load_from_dict", load)]
 
 
 def _compare(config: str | None, sources: Sequence[str]) -> None:
