@@ -14,6 +14,7 @@ from rasa.nlu.tokenizers.whitespace_tokenizer import WhitespaceTokenizer
 from rasa.shared.core.generator import TrainingDataGenerator
 from rasa.shared.core.training_data import structures
 from rasa.shared.importers.importer import TrainingDataImporter
+from rasa.shared.nlu.training_data.message import Message
 from rasa.shared.nlu.training_data.training_data import TrainingData
 from rasa.shared.utils import io
 
@@ -110,6 +111,18 @@ def test_trackers_and_their_states_are_stocks(importer, monkeypatch):
 
     ours, stocks = both_ways(trackers)
     assert ours == stocks and len(stocks[0]) > 40
+
+
+def test_only_messages_that_are_wholly_equal_are_dropped(importer):
+    def texts():
+        data = importer().get_nlu_data()
+        plain = [
+            Message({"text": x.get("text"), "intent": x.get("intent")}) for x in data.nlu_examples
+        ]
+        return [x.data for x in data.merge(data, TrainingData(plain)).nlu_examples]
+
+    ours, stocks = both_ways(texts)
+    assert ours == stocks and len(stocks) > len(importer().get_nlu_data().nlu_examples)
 
 
 def test_a_parsed_file_can_be_changed_by_its_reader():

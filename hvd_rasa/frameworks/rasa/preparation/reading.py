@@ -18,6 +18,7 @@ import rasa.shared.utils.io
 import rasa.shared.utils.validation
 from rasa.engine.recipes.default_recipe import DefaultV1Recipe
 from rasa.shared.exceptions import YamlException
+from rasa.shared.nlu.constants import ACTION_NAME, ACTION_TEXT, INTENT, TEXT
 from rasa.shared.nlu.training_data import training_data
 from rasa.shared.nlu.training_data.message import Message
 from rasa.shared.nlu.training_data.training_data import TrainingData
@@ -29,7 +30,12 @@ T = TypeVar("T")
 
 def patches() -> list[Patch]:
     """For one training. A file may name variables, which may have other values in the next."""
-    return [*_config_patches(), *_yaml_patches(), *_merging_patches()]
+    return [
+        *_config_patches(),
+        *_yaml_patches(),
+        Patch(TrainingData, "sanitize_examples", _sanitise),
+        Patch(TrainingData, "merge", _merge),
+    ]
 
 
 def _config_patches() -> list[Patch]:
@@ -83,24 +89,15 @@ def _validate(stock: Callable[..., object], content: str, *args: str, **kwargs: 
     stock(content, *args, **kwargs)
 
 
-def _merging_patches() -> list[Patch]:
-    """Cheaper copies and hashes of NLU data, which Rasa's importers merge many times over."""
-    known: dict[bytes, str] = {}
+def _sanitise(stock: Callable[..., T], examples: list[Message]) -> T:
+    """Rasa drops repeated messages whenever it merges or filters them, and for that hashes all that
+    each holds. With this hash it need compare only those that have the same text and labels."""
 
-    def by_content(stock: Callable[[Message], str], message: Message) -> str:
-        if not message._cached_fingerprint and (content := _plain_content(message)):
-            message._cached_fingerprint = known.get(content) or stock(message)
-            known[content] = message._cached_fingerprint
-        return stock(message)
+    def by_text(_: object, message: Message) -> int:
+        return hash(tuple(str(message.get(x)) for x in (TEXT, INTENT, ACTION_NAME, ACTION_TEXT)))
 
-    def sanitise(stock: Callable[..., T], examples: list[Message]) -> T:
-        with installed([Patch(Message, "fingerprint", by_content)]):
-            return stock(examples)
-
-    return [
-        Patch(TrainingData, "sanitize_examples", sanitise),
-        Patch(TrainingData, "merge", _merge),
-    ]
+    with installed([Patch(Message, "__hash__", by_text)]):
+        return stock(examples)
 
 
 def _plain_content(message: Message) -> bytes | None:
