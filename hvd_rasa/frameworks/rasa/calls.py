@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import inspect
+import os
 import pickle
 import sys
 import tempfile
@@ -33,7 +34,7 @@ from hvd_rasa.util.patching import Patch, install, installed, replaced
 if TYPE_CHECKING:
     from rasa.model_training import TrainingResult
 
-CALL, ANSWER = "call", "answer"  # The files in which a job gets its call, and answers.
+_CALL, _ANSWER = "call", "answer"  # The files in which a job gets its call, and answers.
 
 
 class Call(NamedTuple):
@@ -104,20 +105,28 @@ def _in_launched_script(call: Call, ranks: int | None) -> object:
             f"ranks={ranks}, but the launcher has started {counted(job.world.size, 'rank')}."
         )
     if not world().all_are("training a Rasa model"):
-        logger.warning(f"only some ranks have called {call.function}, so each trains as stock")
-        return call.make()
+        logger.warning(f"only some ranks have called {call.function}, so each trains alone")
+        return _alone(call)
     if len(set(world().allgather("comparing arguments", repr(call)))) > 1:
         if job.world.rank == 0:
-            logger.warning("the ranks gave different arguments, so each trains as stock")
-        return call.make()
+            logger.warning("the ranks gave different arguments, so each trains alone")
+        return _alone(call)
     stopwatch.restart()
     # An error on one rank cannot be caught, since the others are left in the middle of training.
     on_failure = ending_job_on_failure(job.failures, training.readable)
     with on_failure if job.world.size > 1 else contextlib.nullcontext():
-        return train_together(call.make)
+        return _train_together(call.make)
 
 
-def train_together(make_call: Callable[[], object]) -> object:
+def _alone(call: Call) -> object:
+    patches = training.load_patches()
+    from hvd_rasa.frameworks.rasa.graph.runner import on_this_rank
+
+    with replaced(current_job(), "settings", read_settings()), installed(patches), on_this_rank():
+        return call.make()
+
+
+def _train_together(make_call: Callable[[], object]) -> object:
     """A collective. Rank 0 makes the call, and all ranks return its result."""
     ranks, result = current_job().world, None
     # A script may have changed a variable, or the validation file, since its last call.
@@ -137,10 +146,10 @@ def train_together(make_call: Callable[[], object]) -> object:
 def _in_new_job(call: Call, ranks: int | None, modules: list[str]) -> object:
     with tempfile.TemporaryDirectory() as folder:
         asked = sys.path, logger.level, modules, pickle.dumps(call)
-        Path(folder, CALL).write_bytes(pickle.dumps(asked))
-        command = [sys.executable, "-m", "hvd_rasa.frameworks.rasa.worker", folder]
+        Path(folder, _CALL).write_bytes(pickle.dumps(asked))
+        command = [sys.executable, "-m", __name__, folder]
         outcome = Launch(command, ranks).run()
-        answer = Path(folder, ANSWER)
+        answer = Path(folder, _ANSWER)
         if not outcome.status:
             return pickle.loads(answer.read_bytes())
         failure = HvdRasaError(outcome.cause)
@@ -151,3 +160,33 @@ def _in_new_job(call: Call, ranks: int | None, modules: list[str]) -> object:
         if isinstance(error, HvdRasaError) or not isinstance(error, BaseException):
             raise failure
         raise error from failure
+
+
+def work(folder: Path) -> None:
+    """One rank of the job that `_in_new_job` starts."""
+    os.environ["HVD_RASA"] = "0"  # Rasa's functions must not start yet another job.
+    job = current_job()
+    with ending_job_on_failure(job.failures, training.readable):
+        sys.path[:], level, modules, call = pickle.loads((folder / _CALL).read_bytes())
+        logger.setLevel(level)
+        training.take_over_process()
+        with logs.importing():
+            logs.follow_level(level)
+        for name in modules:
+            importlib.import_module(name)
+
+        def make_call() -> None:
+            try:
+                result = pickle.loads(call).make()
+            except BaseException as error:
+                with contextlib.suppress(Exception):
+                    (folder / _ANSWER).write_bytes(pickle.dumps(error))
+                raise
+            (folder / _ANSWER).write_bytes(pickle.dumps(result))
+
+        _train_together(make_call)
+
+
+if __name__ == "__main__":
+    # Under its own name, by which the call was pickled.
+    importlib.import_module(__spec__.name).work(Path(sys.argv[1]))

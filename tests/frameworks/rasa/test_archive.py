@@ -1,4 +1,4 @@
-"""The archive is an ordinary `.tar.gz`, although it is compressed in parallel."""
+"""The archive is an ordinary `.tar.gz`."""
 
 import gzip
 import os
@@ -9,11 +9,10 @@ from rasa.engine.storage.local_model_storage import LocalModelStorage
 from rasa.shared.core.domain import Domain
 from rasa.shared.data import TrainingType
 
-from hvd_rasa.frameworks.rasa.patches import training_patches
-from hvd_rasa.util.patching import installed
+from hvd_rasa.frameworks.rasa.graph.runner import write_archive
 
 
-def test_it_reads_as_a_stream_and_only_what_shrinks_is_compressed(tmp_path):
+def test_it_reads_as_a_stream_and_is_compressed(tmp_path):
     files = {"weights": os.urandom(3_500_000), "words": b"a word, " * 500_000, "empty": b""}
     storage, archive = tmp_path / "storage", tmp_path / "model.tar.gz"
     storage.mkdir()
@@ -21,8 +20,7 @@ def test_it_reads_as_a_stream_and_only_what_shrinks_is_compressed(tmp_path):
         (storage / name).write_bytes(content)
     empty = GraphSchema({})
     model = GraphModelConfiguration(empty, empty, TrainingType.BOTH, "test", "en", None, "nlu")
-    with installed(training_patches()):
-        LocalModelStorage(storage).create_model_package(archive, model, Domain.empty())
+    write_archive(LocalModelStorage(storage), archive, model, Domain.empty())
 
     with tarfile.open(archive, "r|gz") as tar:
         read = {member.name: tar.extractfile(member).read() for member in tar if member.isfile()}

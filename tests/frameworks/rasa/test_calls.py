@@ -52,8 +52,7 @@ if hvd_rasa.rank() == 0:
     output = run([*mpirun(2), sys.executable, "-c", script], tmp_path).succeeded().output
     assert output.count("DIETClassifier4 trains on 2 ranks") == 1, output
     assert output.count("got models/first.tar.gz") == output.count("got models/second.tar.gz") == 2
-    # It is left to stock, which does not use our entries in the cache.
-    assert "only some ranks have called train" in output and "alone 1" in output
+    assert "only some ranks have called train" in output and "alone 0" in output
     assert "from the cache: " in output.partition("trained models/second.tar.gz")[2]
 
 

@@ -1,7 +1,12 @@
 """The faster preparation gives what stock Rasa gives."""
 
+import copy
+import json
+
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from rasa.core.featurizers.single_state_featurizer import SingleStateFeaturizer
 from rasa.core.featurizers.tracker_featurizers import MaxHistoryTrackerFeaturizer
 from rasa.engine.storage.local_model_storage import LocalModelStorage
@@ -11,14 +16,18 @@ from rasa.nlu.featurizers.sparse_featurizer.lexical_syntactic_featurizer import 
     LexicalSyntacticFeaturizer,
 )
 from rasa.nlu.tokenizers.whitespace_tokenizer import WhitespaceTokenizer
+from rasa.shared.core.domain import Domain
 from rasa.shared.core.generator import TrainingDataGenerator
 from rasa.shared.core.training_data import structures
+from rasa.shared.core.training_data.story_reader.yaml_story_reader import YAMLStoryReader
 from rasa.shared.importers.importer import TrainingDataImporter
 from rasa.shared.nlu.training_data.message import Message
 from rasa.shared.nlu.training_data.training_data import TrainingData
 from rasa.shared.utils import io
+from rasa.shared.utils.validation import YamlValidationException
 
 from hvd_rasa.frameworks.rasa.patches import training_patches
+from hvd_rasa.frameworks.rasa.preparation import ordering, stories
 from hvd_rasa.util.patching import installed
 from tests.frameworks.rasa.projects import add_examples, make_project
 
@@ -91,8 +100,8 @@ def test_trackers_and_their_states_are_stocks(importer, monkeypatch):
     def trackers():
         # Rasa sorts story steps by this counter as text, so their order changes at 100 and 1,000.
         monkeypatch.setattr(structures, "STEP_COUNT", 1)
-        domain, stories = importer().get_domain(), importer().get_stories()
-        found = TrainingDataGenerator(stories, domain, augmentation_factor=5).generate()
+        domain, graph = importer().get_domain(), importer().get_stories()
+        found = TrainingDataGenerator(graph, domain, augmentation_factor=5).generate()
         featuriser = MaxHistoryTrackerFeaturizer(SingleStateFeaturizer(), max_history=4)
         plain = [tracker for tracker in found if not tracker.is_rule_tracker]
         states, labels, _ = featuriser.featurize_trackers(plain, domain, None)
@@ -111,6 +120,78 @@ def test_trackers_and_their_states_are_stocks(importer, monkeypatch):
 
     ours, stocks = both_ways(trackers)
     assert ours == stocks and len(stocks[0]) > 40
+
+
+DOMAIN = """
+intents: [a, b]
+entities: [city]
+responses: {utter_x: [{text: x}], utter_y: [{text: y}]}
+forms: {form: {required_slots: []}}
+slots:
+  city: {type: text, mappings: [{type: from_entity, entity: city}]}
+  kind: {type: categorical, values: [p, q], initial_value: p, mappings: [{type: custom}]}
+  quiet: {type: text, influence_conversation: false, mappings: [{type: custom}]}
+"""
+STEPS = [
+    *({"intent": x} for x in "ab"),
+    *({"action": x} for x in ("utter_x", "utter_y", "form", "restart", "reset_slots", "rewind")),
+    *({"slot_was_set": [{name: x}]} for name in ("city", "kind", "quiet") for x in ("q", None)),
+    *({"active_loop": x} for x in ("form", None)),
+    {"intent": "a", "entities": [{"city": "Lyon"}]},
+    {"user": "to [Graz](city)"},
+    {"or": [{"intent": "a"}, {"intent": "b"}]},
+    {"checkpoint": "here"},
+]
+BEGINNINGS = [
+    [],
+    [],
+    [{"checkpoint": "here"}],
+    [{"checkpoint": "here", "slot_was_set": [{"kind": "q"}]}],
+]
+STORY = st.tuples(
+    st.sampled_from(BEGINNINGS), st.lists(st.sampled_from(STEPS), min_size=1, max_size=6)
+)
+
+
+@settings(max_examples=40)
+@given(
+    st.lists(STORY, min_size=2, max_size=4),
+    st.lists(st.sampled_from(STEPS[:5] + STEPS[8:16]), max_size=4),
+)
+def test_any_stories_give_stocks_trackers(written, rule):
+    def trackers():
+        structures.STEP_COUNT = 1
+        content = {
+            "stories": [{"story": f"s{n}", "steps": a + b} for n, (a, b) in enumerate(written)],
+            "rules": [{"rule": "r", "steps": [*rule, {"action": "utter_x"}]}],
+        }
+        steps = YAMLStoryReader(domain).read_from_parsed_yaml(copy.deepcopy(content))
+        generator = TrainingDataGenerator(
+            structures.StoryGraph(steps), domain, augmentation_factor=3
+        )
+        return [
+            {
+                **vars(x),
+                "events": x.fingerprint(),
+                "slots": x.current_slot_values(),
+                "latest_message": x.latest_message.fingerprint(),
+            }
+            for x in generator.generate()
+        ]
+
+    domain = Domain.from_yaml(DOMAIN)
+    with installed(ordering.patches()):
+        stocks = trackers()
+        with installed(stories.patches()):
+            assert trackers() == stocks
+
+
+@pytest.mark.parametrize("step", [{"action": ["a"]}, {"intent": "a", "entities": 3}])
+def test_a_wrong_step_after_repeated_ones_is_still_refused(step):
+    right = [{"intent": "a"}, {"action": "utter_x"}]
+    content = {"rules": [{"rule": "r", "steps": x} for x in (right, right, [*right, step])]}
+    with installed(training_patches()), pytest.raises(YamlValidationException):
+        YAMLStoryReader().read_from_string(json.dumps(content), skip_validation=False)
 
 
 def test_only_messages_that_are_wholly_equal_are_dropped(importer):

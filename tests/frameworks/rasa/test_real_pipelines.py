@@ -11,7 +11,7 @@ from rasa.core.policies.rule_policy import InvalidRule, RulePolicy
 from rasa.engine.exceptions import GraphComponentException
 from rasa.nlu.utils.pattern_utils import _generate_lookup_regex
 
-from hvd_rasa.frameworks.rasa.preparation import lookup_tables, rules
+from hvd_rasa.frameworks.rasa.preparation import lookup_tables, stories
 from tests.frameworks.rasa.in_process import text_in, train_here
 from tests.frameworks.rasa.projects import make_project
 
@@ -61,7 +61,7 @@ def test_the_rules_that_apply_are_those_that_stock_finds(known, asked):
     def search(policy):
         return [policy._get_possible_keys(lookup, dialogue) for dialogue in [*asked, *known]]
 
-    assert rules.analyse(search, policy) == search(policy)
+    assert stories._analyse_rules(search, policy) == search(policy)
 
 
 def test_a_contradiction_is_reported_as_in_stock(tmp_path):

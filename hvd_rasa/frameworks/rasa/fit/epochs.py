@@ -23,7 +23,7 @@ from hvd_rasa.frameworks.rasa.fit.device_runner import DeviceRunner
 from hvd_rasa.frameworks.rasa.fit.resume import RasaState, Runner, restore_model
 from hvd_rasa.frameworks.rasa.fit.step_runner import StepRunner
 from hvd_rasa.frameworks.rasa.fit.task import Callbacks, Task
-from hvd_rasa.frameworks.rasa.progress import training_progress
+from hvd_rasa.frameworks.rasa.logs import training_progress
 from hvd_rasa.frameworks.rasa.step.gradients import untrained_variables
 from hvd_rasa.keras_compat import count_step
 from hvd_rasa.loop.epochs import EpochLoop, Logs

@@ -4,17 +4,28 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import dataclasses
 import functools
+import os
+import pickle
+import tarfile
+import tempfile
 from pathlib import Path
-from typing import Callable, Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any, Callable, Iterator, NamedTuple, Sequence
 
+from isal import igzip
 from rasa.engine.constants import PLACEHOLDER_IMPORTER
 from rasa.engine.graph import ExecutionContext, GraphModelConfiguration, GraphSchema
 from rasa.engine.runner.dask import DaskGraphRunner
+from rasa.engine.storage import local_model_storage
+from rasa.engine.storage.local_model_storage import LocalModelStorage
+from rasa.engine.storage.resource import Resource
 from rasa.engine.storage.storage import ModelMetadata
 from rasa.engine.training.components import PrecomputedValueProvider
 from rasa.engine.training.graph_trainer import GraphTrainer
 from rasa.engine.training.hooks import LoggingHook
+from rasa.graph_components.providers.training_tracker_provider import TrainingTrackerProvider
 from rasa.shared.importers.importer import TrainingDataImporter
 
 from hvd_rasa.cluster.group import Group
@@ -24,15 +35,19 @@ from hvd_rasa.cluster.report import stopwatch
 from hvd_rasa.cluster.work_stealing import Helper, Item, Result, map_with_help
 from hvd_rasa.frameworks.rasa import Stock, logs, snapshot_service
 from hvd_rasa.frameworks.rasa.cache.entries import GraphCache
-from hvd_rasa.frameworks.rasa.graph.branch import Branch, run_branch
-from hvd_rasa.frameworks.rasa.graph.kept_outputs import storage_of, write_files
+from hvd_rasa.frameworks.rasa.cache.keys import Entry, Keys
+from hvd_rasa.frameworks.rasa.graph.kept_outputs import read_files, storage_of, write_files
 from hvd_rasa.frameworks.rasa.graph.nodes import GraphRun, Train
 from hvd_rasa.frameworks.rasa.graph.placement import place_and_train
 from hvd_rasa.util.console import logger
+from hvd_rasa.util.files import whole_file
+from hvd_rasa.util.patching import replaced
 
 _STORY_RANK = 1
 _train_alone = functools.partial(place_and_train, Group())
 _local_runs: list[tuple[int, Train]] = []  # See `on_this_rank`.
+_WRITES_FILES = ("tensorboard_log_directory", "debug_plots")  # Only rank 0 writes.
+_CHUNK = 1 << 20
 
 
 @contextlib.contextmanager
@@ -45,12 +60,16 @@ def on_this_rank(ranks: int = 1, train: Train = _train_alone) -> Iterator[None]:
         _local_runs.pop()
 
 
+def leads_other_ranks() -> bool:
+    world = current_job().world
+    return not _local_runs and world.rank == 0 < world.size - 1
+
+
 def map_on_idle_ranks(
     function: Callable[[Item], Result], helper: Helper[Item, Result], items: Sequence[Item]
 ) -> list[Result]:
     """For a graph node. See `map_with_help`."""
-    world = current_job().world
-    if _local_runs or world.size == 1 or world.rank != 0:
+    if not leads_other_ranks():
         return list(map(function, items))
     return map_with_help(function, helper, items)
 
@@ -77,7 +96,7 @@ def train_graph(
     ]
     context = ExecutionContext(schema, is_finetuning=is_finetuning)
     _run(DaskGraphRunner(pruned, storage, context, [LoggingHook(pruned)]), cache, importer)
-    metadata = storage.create_model_package(output_filename, model_configuration, domain)
+    metadata = write_archive(storage, output_filename, model_configuration, domain)
     snapshot_service.remove_all()
     return metadata
 
@@ -109,12 +128,12 @@ def _run(runner: DaskGraphRunner, cache: GraphCache, importer: TrainingDataImpor
     world, targets = current_job().world, runner._graph_schema.target_names
     run = GraphRun(runner, cache.keys, cache, *(_local_runs[-1] if _local_runs else _all_ranks()))
     run.provide({PLACEHOLDER_IMPORTER: importer})
-    if _local_runs or world.size == 1:
+    if not leads_other_ranks():
         run.compute(targets)
         run.finish()
         return
 
-    branch = Branch.find(runner, cache.keys)
+    branch = _Branch.find(runner, cache.keys)
     pickled = branch.pickled_with(run.compute(branch.needs)) if branch else None
     if branch and pickled:
         logger.info(f"stories and policies are prepared on rank {_STORY_RANK}")
@@ -140,7 +159,7 @@ def _follow(branch: bytes | None, log_level: int) -> None:
     world, result = current_job().world, None
     if branch and world.rank == _STORY_RANK:
         with logs.silenced(False):
-            result = run_branch(branch, lambda runner, x: GraphRun(runner, x, None, *_all_ranks()))
+            result = _run_branch(branch)
     _train_until_all_are_done(world)
     if result:
         world.send(result, 0)
@@ -150,3 +169,84 @@ def _train_until_all_are_done(world: Group) -> None:
     """A rank offers no model only when it is done, so a round with no models is the last."""
     while place_and_train(world, []):
         pass
+
+
+@dataclasses.dataclass
+class _Branch:
+    """The stories and policies of the graph, which another rank runs while rank 0 runs NLU."""
+
+    schema: GraphSchema
+    context: ExecutionContext
+    keys: Keys
+    needs: list[str]  # The graph nodes outside it that it needs. They only read the project.
+
+    @classmethod
+    def find(cls, runner: DaskGraphRunner, keys: Keys) -> _Branch | None:
+        nodes, context = runner._graph_schema.nodes, runner._execution_context
+        inside = {name for name, node in nodes.items() if node.uses is TrainingTrackerProvider}
+        for _ in nodes:
+            inside |= {name for name, node in nodes.items() if inside & set(node.needs.values())}
+        needs = {need for name in inside for need in nodes[name].needs.values()} - inside
+        rest_has_work = any(
+            not node.is_input and node.uses is not PrecomputedValueProvider
+            for name, node in nodes.items()
+            if name not in inside
+        )
+        if (
+            not (inside and rest_has_work)
+            or context.is_finetuning  # Its components would load from rank 0's storage.
+            or not all(name in nodes and nodes[name].is_input for name in needs)
+            or any(nodes[name].config.get(key) for name in inside for key in _WRITES_FILES)
+        ):
+            return None
+        schema = GraphSchema({name: node for name, node in nodes.items() if name in inside})
+        return cls(schema, context, keys, sorted(needs))
+
+    def pickled_with(self, inputs: dict[str, object]) -> bytes | None:
+        """The branch and its inputs, or None if they cannot be sent to another rank."""
+        if any(isinstance(value, Resource) for value in inputs.values()):
+            return None
+        try:
+            return pickle.dumps((self, inputs))
+        except (pickle.PicklingError, AttributeError, TypeError):
+            return None
+
+
+class _BranchResult(NamedTuple):
+    """What a branch would have put in the cache and the model, had it run on rank 0."""
+
+    entries: dict[str, Entry]
+    files: dict[Path, bytes]
+
+
+def _run_branch(pickled: bytes) -> _BranchResult:
+    branch, inputs = pickle.loads(pickled)
+    with tempfile.TemporaryDirectory() as folder:
+        storage, hooks = LocalModelStorage(Path(folder)), [LoggingHook(branch.schema)]
+        runner = DaskGraphRunner(branch.schema, storage, branch.context, hooks)
+        run = GraphRun(runner, branch.keys, None, *_all_ranks())
+        run.provide(inputs)
+        run.compute(branch.schema.target_names)
+        run.finish()
+        return _BranchResult(run.unstored, read_files(Path(folder)))
+
+
+def write_archive(storage: LocalModelStorage, path: Path, *args: object) -> ModelMetadata:
+    """Rasa's `create_model_package`, but quick and atomic."""
+    Path(path).parent.mkdir(parents=True, exist_ok=True)  # Another job may be making it too.
+    # Stock first copies all the weights, only to have them beside the metadata.
+    linking = SimpleNamespace(copytree=lambda source, to: os.symlink(Path(source).absolute(), to))
+    writing = replaced(local_model_storage, "TarSafe", SimpleNamespace(open=_open_archive))
+    with writing, replaced(local_model_storage, "shutil", linking):
+        return storage.create_model_package(path, *args)
+
+
+@contextlib.contextmanager
+def _open_archive(path: Path, mode: str) -> Iterator[tarfile.TarFile]:
+    stopwatch.begin("writing the model")
+    stopwatch.model = str(path)
+    # zlib's quickest level takes several times as long, and compresses no better.
+    with whole_file(path) as file, igzip.IGzipFile("", "wb", 1, file) as stream:
+        options: Any = {"copybufsize": _CHUNK, "dereference": True}
+        with tarfile.open(fileobj=stream, mode="w", **options) as tar:
+            yield tar

@@ -1,28 +1,41 @@
-"""The same sparse features as stock's, without SciPy's checks on each of a million matrices."""
+"""The same features of messages as stock's, with less work.
+
+Each distinct token is featurised once, and SciPy does not check each of a million small matrices.
+"""
 
 from __future__ import annotations
 
 import copy
 import functools
 import itertools
-from typing import Any, Sequence
+from typing import Any, Callable, Dict, Hashable, Iterator, Sequence, Tuple, TypeVar
 
 import numpy as np
-from rasa.core.featurizers.single_state_featurizer import (
-    IntentTokenizerSingleStateFeaturizer,
-    SingleStateFeaturizer,
-)
-from rasa.core.featurizers.tracker_featurizers import TrackerFeaturizer
-from rasa.nlu.constants import DENSE_FEATURIZABLE_ATTRIBUTES
+import rasa.utils.train_utils
+from rasa.nlu.constants import DENSE_FEATURIZABLE_ATTRIBUTES, TOKENS_NAMES
+from rasa.nlu.extractors.crf_entity_extractor import CRFEntityExtractor
 from rasa.nlu.featurizers.sparse_featurizer.count_vectors_featurizer import CountVectorsFeaturizer
+from rasa.nlu.featurizers.sparse_featurizer.lexical_syntactic_featurizer import (
+    LexicalSyntacticFeaturizer,
+)
+from rasa.nlu.tokenizers.spacy_tokenizer import POS_TAG_KEY
+from rasa.nlu.tokenizers.tokenizer import Token
+from rasa.shared.nlu.constants import TEXT
 from rasa.shared.nlu.training_data.features import Features
 from rasa.shared.nlu.training_data.message import Message
+from rasa.shared.nlu.training_data.training_data import TrainingData
+from rasa.utils.tensorflow.data_generator import RasaBatchDataGenerator
 from scipy.sparse import coo_matrix, csr_matrix
 from sklearn.feature_extraction.text import CountVectorizer
 
 from hvd_rasa.frameworks.rasa import Stock
-from hvd_rasa.util.patching import Patch
+from hvd_rasa.frameworks.rasa.graph import nodes
+from hvd_rasa.util.patching import Patch, installed
 
+T = TypeVar("T")
+# A lexical feature is a place in the window and a name. Its values are texts.
+_Values = Dict[Tuple[int, str], str]
+_Columns = Dict[Tuple[int, str], Dict[str, int]]
 _EMPTY = vars(coo_matrix((1, 1)))
 
 
@@ -31,12 +44,15 @@ def patches() -> list[Patch]:
         Patch(CountVectorsFeaturizer, "process_training_data", _count_all_at_once),
         Patch(CountVectorsFeaturizer, "_replace_with_oov_token", _replace_unknown),
         Patch(CountVectorsFeaturizer, "_fit_vectorizer_from_scratch", _fit_on_distinct_words),
+        Patch(LexicalSyntacticFeaturizer, "_create_feature_to_idx_dict", _number_lexical_features),
+        Patch(LexicalSyntacticFeaturizer, "process_training_data", _add_lexical_features),
+        Patch(CRFEntityExtractor, "train", _without_unused_crf),
         Patch(Message, "_combine_features", _combine),
-        Patch(TrackerFeaturizer, "_featurize_states", _featurise_each_state_once),
+        Patch(rasa.utils.train_utils, "create_data_generators", _without_first_epoch),
     ]
 
 
-def unchecked_matrix(
+def _unchecked_matrix(
     rows: np.ndarray, columns: np.ndarray, values: np.ndarray, shape: tuple[int, int]
 ) -> coo_matrix:
     matrix = object.__new__(coo_matrix)
@@ -53,7 +69,7 @@ def _combine(stock: Stock, features: list[Features], featurizers: Any) -> Featur
     shifts = [0, *itertools.accumulate(matrix.shape[1] for matrix in matrices)]
     combined = copy.copy(features[0])
     combined.origin, combined._cached_fingerprint = featurizers, None
-    combined.features = unchecked_matrix(
+    combined.features = _unchecked_matrix(
         np.concatenate([matrix.row for matrix in matrices]),
         np.concatenate([matrix.col + shift for matrix, shift in zip(matrices, shifts)]),
         np.concatenate([matrix.data for matrix in matrices]),
@@ -128,24 +144,102 @@ def _cut(matrix: csr_matrix, bounds: np.ndarray) -> list[coo_matrix]:
     rows, columns, values = np.repeat(rows, np.diff(matrix.indptr)), matrix.indices, matrix.data
     ends = matrix.indptr[bounds].tolist()
     return [
-        unchecked_matrix(rows[part], columns[part], values[part], (height, matrix.shape[1]))
+        _unchecked_matrix(rows[part], columns[part], values[part], (height, matrix.shape[1]))
         for part, height in zip(map(slice, ends, ends[1:]), heights.tolist())
     ]
 
 
-def _featurise_each_state_once(
-    stock: Stock, featurizer: TrackerFeaturizer, trackers_as_states: Any, precomputations: object
-) -> Any:
-    encoder = featurizer.state_featurizer
-    if type(encoder) not in (SingleStateFeaturizer, IntentTokenizerSingleStateFeaturizer):
-        return stock(featurizer, trackers_as_states, precomputations)
+def _without_first_epoch(stock: Stock, *args: object, **kwargs: object) -> Any:
+    """A generator shuffles and balances all the features when it is made. For Rasa's own models,
+    only its settings are ever read."""
+    node = nodes.running()
+    if not node or node.full_name in node.run.keys.watched:
+        return stock(*args, **kwargs)
+    as_it_is = Patch(
+        RasaBatchDataGenerator, "_shuffle_and_balance", lambda _, x, size: x.model_data.data
+    )
+    with installed([as_it_is]):
+        return stock(*args, **kwargs)
+
+
+class _Windows:
+    """What LexicalSyntacticFeaturizer sees of each token, with distinct tokens numbered."""
+
+    def __init__(self, featurizer: LexicalSyntacticFeaturizer) -> None:
+        self._featurizer, self._width = featurizer, len(featurizer._feature_config)
+        self._numbers: dict[Hashable, int] = {}
+        self._seen_at: list[tuple[Token, int, int]] = []
+
+    def sightings(self, tokens: Sequence[Token]) -> Iterator[tuple[int, int, int]]:
+        """For each token of each window: the window, the place in it, and the token's number."""
+        numbers, count = [], len(tokens)
+        for position, token in enumerate(tokens):
+            key = token.text, token.get(POS_TAG_KEY), position == 0, position == count - 1
+            numbers.append(self._numbers.setdefault(key, len(self._numbers)))
+            if len(self._seen_at) < len(self._numbers):
+                self._seen_at.append((token, position, count))
+        for anchor, place in itertools.product(range(count), range(self._width)):
+            if 0 <= (position := anchor + place - self._width // 2) < count:
+                yield anchor, place, numbers[position]
+
+    def values(self, place: int, number: int) -> _Values:
+        extract, seen_at = self._featurizer._extract_raw_features_from_token, self._seen_at[number]
+        names = self._featurizer._feature_config[place]
+        return {(place, name): extract(name, *seen_at) for name in names}
+
+
+def _number_lexical_features(
+    stock: Callable[..., _Columns], featurizer: LexicalSyntacticFeaturizer, data: TrainingData
+) -> _Columns:
+    if type(featurizer) is not LexicalSyntacticFeaturizer:
+        return stock(featurizer, data)
+    windows = _Windows(featurizer)
+    vocabulary: dict[tuple[int, str], set[str]] = {}
+    messages = (message.get(TOKENS_NAMES[TEXT], []) for message in data.training_examples)
+    for seen in {each[1:] for tokens in messages for each in windows.sightings(tokens)}:
+        for feature, value in windows.values(*seen).items():
+            vocabulary.setdefault(feature, set()).add(value)
+    return featurizer._build_feature_to_index_map(vocabulary)
+
+
+def _add_lexical_features(
+    stock: Callable[..., TrainingData],
+    featurizer: LexicalSyntacticFeaturizer,
+    training_data: TrainingData,
+) -> TrainingData:
+    known: _Columns = featurizer._feature_to_idx_dict
+    if type(featurizer) is not LexicalSyntacticFeaturizer or not known:
+        return stock(featurizer, training_data)
+    windows = _Windows(featurizer)
 
     @functools.lru_cache(maxsize=None)
-    def encoded(frozen: Any) -> Any:
-        return encoder.encode_state({key: dict(part) for key, part in frozen}, precomputations)
+    def columns_of(place: int, number: int) -> list[int]:
+        values = windows.values(place, number).items()
+        return [known[name][value] for name, value in values if value in known.get(name, ())]
 
-    def encode(state: Any) -> Any:
-        frozen = tuple((key, tuple(part.items())) for key, part in state.items())
-        return {name: list(features) for name, features in encoded(frozen).items()}
+    for message in training_data.training_examples:
+        if tokens := message.get(TOKENS_NAMES[TEXT]):
+            rows: list[int] = []
+            columns: list[int] = []
+            for anchor, place, number in windows.sightings(tokens):
+                columns += columns_of(place, number)
+                rows += [anchor] * (len(columns) - len(rows))
+            entries = np.array(rows, np.int32), np.array(columns, np.int32), np.ones(len(rows))
+            matrix = _unchecked_matrix(*entries, (len(tokens), featurizer._number_of_features))
+            featurizer.add_features_to_message(matrix, None, TEXT, message)
+    return training_data
 
-    return [[encode(state) for state in states] for states in trackers_as_states]
+
+def _without_unused_crf(
+    stock: Callable[..., T], extractor: CRFEntityExtractor, *args: object, **kwargs: object
+) -> T:
+    """Since Rasa 3.6.21 the archive holds the training data and no CRF, and loading it fits one."""
+    if type(extractor) is not CRFEntityExtractor or not hasattr(extractor, "train_model"):
+        return stock(extractor, *args, **kwargs)
+    with installed([Patch(extractor, "train_model", _on_one_sentence)]):
+        return stock(extractor, *args, **kwargs)
+
+
+def _on_one_sentence(stock: Callable[..., T], sentences: list[list[object]], *args: object) -> T:
+    """A wrong setting must still fail now, and not when the model is served."""
+    return stock(sorted(sentences, key=len)[-1:], *args)

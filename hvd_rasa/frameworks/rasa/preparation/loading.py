@@ -8,6 +8,7 @@ from __future__ import annotations
 from typing import Callable, TypeVar
 
 import numpy as np
+import tensorflow as tf
 from rasa.utils.tensorflow.data_generator import RasaBatchDataGenerator
 from rasa.utils.tensorflow.models import RasaModel, TransformerRasaModel
 
@@ -15,6 +16,7 @@ from hvd_rasa.frameworks.rasa.fit.request import STOCK_MODELS
 from hvd_rasa.frameworks.rasa.graph.nodes import with_stock_fit
 from hvd_rasa.frameworks.rasa.step.gradients import build
 from hvd_rasa.frameworks.rasa.step.options import Options
+from hvd_rasa.keras_compat import generator_adapter_class
 from hvd_rasa.util.patching import Patch, installed, replaced
 
 T = TypeVar("T")
@@ -24,6 +26,7 @@ def patches() -> list[Patch]:
     return [
         Patch(RasaModel, "load", _load),
         Patch(TransformerRasaModel, "_compile_and_fit", _fit_wider_layers),
+        Patch(generator_adapter_class(), "get_dataset", _without_tuning),
     ]
 
 
@@ -49,3 +52,15 @@ def _fit_wider_layers(stock: Callable[..., None], model: RasaModel, example: obj
 
     with installed([Patch(model, "fit", eagerly)] * (type(model) in STOCK_MODELS)):
         with_stock_fit(stock, model, example)
+
+
+def _without_tuning(stock: Callable[..., tf.data.Dataset], adapter: object) -> tf.data.Dataset:
+    """Keeps the iterator of Keras's `fit` from holding up the process when it is freed.
+
+    One that tunes itself has a thread, whose sleeps double up to a minute. On a busy node that can
+    miss the call to stop, and the garbage collector, or the exit, then waits for it to wake. Keras
+    prefetches a fixed number of batches, so there is nothing to tune.
+    """
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    return stock(adapter).with_options(options)

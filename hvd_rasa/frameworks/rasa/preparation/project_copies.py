@@ -18,6 +18,7 @@ from rasa.shared.utils.io import read_yaml_file
 from hvd_rasa.cluster.comparison import require_alike
 from hvd_rasa.cluster.job import current_job
 from hvd_rasa.cluster.remote_calls import run_everywhere
+from hvd_rasa.frameworks.rasa.graph.runner import leads_other_ranks
 from hvd_rasa.util.console import logger
 from hvd_rasa.util.patching import Patch
 
@@ -30,7 +31,7 @@ def patches() -> list[Patch]:
 
     def load(stock: Callable[..., object], *args: object, **kwargs: object) -> object:
         job = current_job()
-        if job.world.rank == 0 and job.node.size < job.world.size and next(calls) == 0:
+        if leads_other_ranks() and job.node.size < job.world.size and next(calls) == 0:
             given = inspect.signature(stock).bind(*args, **kwargs).arguments
             data = given.get("training_data_paths") or []
             data = [given.get("domain_path"), *([data] if isinstance(data, (str, Path)) else data)]

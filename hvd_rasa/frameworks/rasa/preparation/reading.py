@@ -16,6 +16,8 @@ from typing import Callable, TypeVar
 import rasa.cli.utils
 import rasa.shared.utils.io
 import rasa.shared.utils.validation
+from pykwalify.core import Core
+from pykwalify.rule import Rule
 from rasa.engine.recipes.default_recipe import DefaultV1Recipe
 from rasa.shared.exceptions import YamlException
 from rasa.shared.nlu.constants import ACTION_NAME, ACTION_TEXT, INTENT, TEXT
@@ -23,6 +25,7 @@ from rasa.shared.nlu.training_data import training_data
 from rasa.shared.nlu.training_data.message import Message
 from rasa.shared.nlu.training_data.training_data import TrainingData
 
+from hvd_rasa.frameworks.rasa import Stock
 from hvd_rasa.util.patching import Patch, installed, replaced
 
 T = TypeVar("T")
@@ -83,10 +86,29 @@ def _validate(stock: Callable[..., object], content: str, *args: str, **kwargs: 
         by_libyaml = Patch(
             rasa.shared.utils.io, "read_yaml", lambda read, text, *_, **__: read(text)
         )
-        with contextlib.suppress(YamlException), installed([by_libyaml]):
+        with contextlib.suppress(YamlException), installed([by_libyaml, *_each_step_once()]):
             stock(content, *args, **kwargs)
             return
     stock(content, *args, **kwargs)
+
+
+def _each_step_once() -> list[Patch]:
+    """Stories repeat the same steps, and pykwalify tries each against every kind of step."""
+    passed: set[tuple[int, str]] = set()
+
+    def validate(
+        stock: Stock, core: Core, items: object, rule: Rule, *args: object, **kw: object
+    ) -> None:
+        if not isinstance(items, list) or len(rule.sequence) == 1 or rule.func or rule.range:
+            stock(core, items, rule, *args, **kw)
+            return
+        new = {key: item for item in items if (key := (id(rule), repr(item))) not in passed}
+        errors = len(core.errors)
+        stock(core, list(new.values()), rule, *args, **kw)
+        if len(core.errors) == errors:
+            passed.update(new)
+
+    return [Patch(Core, "_validate_sequence", validate)]
 
 
 def _sanitise(stock: Callable[..., T], examples: list[Message]) -> T:
