@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import inspect
 import numbers
 from collections import deque
-from typing import Dict, Iterator, Mapping, Sequence
+from typing import Dict, Iterator, Mapping, Sequence, Tuple
 
 import numpy as np
 import tensorflow as tf
@@ -14,6 +16,7 @@ from hvd_rasa.keras_compat import keras
 from hvd_rasa.snapshots.store import Snapshot, digest
 
 Arrays = Dict[str, np.ndarray]
+_Place = Tuple[object, str]  # An object, and its attribute.
 # What Keras's own callbacks and Rasa's remember. The rest is open files and the like.
 _STOCK_MEMORY = (
     *("best", "best_epoch", "best_weights", "cooldown_counter", "stopped_epoch", "wait"),
@@ -32,6 +35,7 @@ class CallbackState:
     def __init__(self, callbacks: Sequence[keras.callbacks.Callback]) -> None:
         """Call it after `on_train_begin`. What stays as it is then, a new run makes again."""
         self._callbacks = dict(_named(callbacks))
+        self._outside = dict(x for each in _named(callbacks) for x in _outer_variables(*each))
         self._at_start = {name: _summary(x, arrays) for name, x, arrays in self._attributes()}
 
     def capture(self) -> tuple[dict[str, object], Arrays]:
@@ -49,22 +53,46 @@ class CallbackState:
             _first_outlines(snapshot.arrays) if outlines is None else outlines
         ).items():
             owner, _, attribute = name.partition("/")
-            if (callback := self._callbacks.get(owner)) is not None:
-                current = vars(callback).get(attribute)
-                setattr(callback, attribute, _decoded(outline, snapshot.arrays, current))
+            holder, attribute = self._outside.get(name, (self._callbacks.get(owner), attribute))
+            if holder is not None:
+                current = _value_of(holder, attribute)
+                setattr(holder, attribute, _decoded(outline, snapshot.arrays, current))
 
     def _attributes(self) -> Iterator[tuple[str, object, Arrays]]:
+        places = dict(self._outside)
         for owner, callback in self._callbacks.items():
-            for attribute, value in list(vars(callback).items()):
+            for attribute in list(vars(callback)):
                 is_own = is_users(type(callback)) and attribute not in _SET_BY_KERAS
                 if is_own or attribute in _STOCK_MEMORY:
-                    name = f"{owner}/{attribute}"
-                    arrays: Arrays = {}
-                    try:
-                        outline = _encoded(value, name, arrays)
-                    except _NotPlain:
-                        continue
-                    yield name, outline, arrays
+                    places[f"{owner}/{attribute}"] = callback, attribute
+        for name, place in places.items():
+            arrays: Arrays = {}
+            try:
+                outline = _encoded(_value_of(*place), name, arrays)
+            except _NotPlain:
+                continue
+            yield name, outline, arrays
+
+
+def _outer_variables(
+    owner: str, callback: keras.callbacks.Callback
+) -> Iterator[tuple[str, _Place]]:
+    """Those of closures and modules that a callback's functions name, and so may keep state in."""
+    members = {name: x for kind in type(callback).__mro__[::-1] for name, x in vars(kind).items()}
+    for method, function in {**members, **vars(callback)}.items():
+        if inspect.isfunction(function) and is_users(function):
+            code, module = function.__code__, inspect.getmodule(function)
+            for name, cell in zip(code.co_freevars, function.__closure__ or ()):
+                yield f"{owner}/{method}.{name}", (cell, "cell_contents")
+            for name in code.co_names if module else ():
+                if name in vars(module):
+                    yield f"{owner}/{method}.{name}", (module, name)
+
+
+def _value_of(holder: object, attribute: str) -> object:
+    with contextlib.suppress(AttributeError, ValueError):  # It has no value yet.
+        return getattr(holder, attribute)
+    return None
 
 
 def callback_digests(callbacks: Sequence[keras.callbacks.Callback]) -> dict[str, str]:
