@@ -8,7 +8,9 @@ from __future__ import annotations
 import rasa.core.train
 import rasa.model_training
 import rasa.nlu.test
+import rasa.shared.utils.common
 import rasa.shared.utils.io
+from rasa.engine.recipes import default_recipe
 from rasa.engine.training.graph_trainer import GraphTrainer
 from rasa.nlu.classifiers.sklearn_intent_classifier import SklearnIntentClassifier
 from rasa.nlu.featurizers.dense_featurizer.lm_featurizer import LanguageModelFeaturizer
@@ -18,6 +20,7 @@ from rasa.utils.tensorflow.models import RasaModel
 from tqdm import tqdm
 
 from hvd_rasa.frameworks.rasa import logs, separate_runs, snapshot_service
+from hvd_rasa.frameworks.rasa.cache import reads
 from hvd_rasa.frameworks.rasa.cache.entries import SharedCache
 from hvd_rasa.frameworks.rasa.fit import outliers, task
 from hvd_rasa.frameworks.rasa.graph import nodes, runner
@@ -41,6 +44,8 @@ from hvd_rasa.util.patching import Patch
 def training_patches() -> list[Patch]:
     return [
         Patch(rasa.model_training, "LocalTrainingCache", lambda _: SharedCache()),
+        Patch(rasa.shared.utils.common, "class_from_module_path", reads.note_imports),
+        Patch(default_recipe, "class_from_module_path", reads.note_imports),
         Patch(GraphTrainer, "train", runner.train_graph),
         Patch(GraphTrainer, "fingerprint", runner.look_up_graph),
         Patch(RasaModel, "__new__", task.remember_arguments),

@@ -194,6 +194,16 @@ def test_a_wrong_step_after_repeated_ones_is_still_refused(step):
         YAMLStoryReader().read_from_string(json.dumps(content), skip_validation=False)
 
 
+def test_equal_states_share_their_features_whatever_their_order():
+    featurizer = MaxHistoryTrackerFeaturizer(SingleStateFeaturizer())
+    featurizer.prepare_for_featurization(Domain.from_yaml(DOMAIN))
+    slots = [("city", (1.0,)), ("kind", (0.0, 1.0, 0.0))]
+    with installed(stories.patches()):
+        states = [{"slots": dict(slots)}, {"slots": dict(slots[::-1])}]
+        ((first, second),) = featurizer._featurize_states([states], None)
+    assert first["slots"][0] is second["slots"][0]
+
+
 def test_only_messages_that_are_wholly_equal_are_dropped(importer):
     def texts():
         data = importer().get_nlu_data()

@@ -161,6 +161,7 @@ EDITS = [
     in_text("helpers.py", "1", "{}"),
     in_text("imported_late.py", "1", "{}"),
     in_text("held.yml", "hi", "hello there {}"),
+    in_text("readers.py", '"a"', '"a", "{}"'),
     in_text("readers.py", "return 1", "return {}"),
     in_text("readers.py", "[-2:]", "[-{}:]"),
 ]

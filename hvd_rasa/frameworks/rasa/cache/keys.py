@@ -9,6 +9,7 @@ import inspect
 import json
 import os
 import re
+import zlib
 from dataclasses import dataclass, field
 from typing import Iterator, Mapping, NamedTuple
 
@@ -22,7 +23,7 @@ from rasa.shared.core.domain import Domain
 from rasa.shared.core.events import Event
 from rasa.shared.core.training_data.structures import StoryGraph
 from rasa.shared.nlu.training_data.training_data import TrainingData
-from rasa.shared.utils.common import class_from_module_path
+from rasa.shared.utils import common
 from rasa.shared.utils.io import deep_container_fingerprint
 from rasa.utils.common import override_defaults
 
@@ -138,9 +139,13 @@ def code_of(kind: type) -> str:
     for owner in owners:  # It grows.
         for name, value in [("", owner), *vars(owner).items()]:
             if isinstance(value, _DATA):
-                tables += [] if name.startswith("__") or name == "_abc_impl" else [[name, value]]
-            elif (module := inspect.getmodule(value)) and module not in owners:
-                owners += [module] * is_in_project(getattr(module, "__file__", None) or "<frozen")
+                if not name.startswith("__"):
+                    with contextlib.suppress(ValueError, RecursionError):  # It holds itself.
+                        tables.append([name, digest_of(value)])
+                continue
+            module = inspect.getmodule(value)
+            if module not in owners and is_in_project(getattr(module, "__file__", None)):
+                owners.append(module)
     return digest_of([describe_code(kind), tables])
 
 
@@ -154,7 +159,8 @@ def _plain(value: object) -> object:
     if isinstance(value, (set, frozenset)):
         return sorted(map(digest_of, value))
     if isinstance(value, np.ndarray):
-        return value.tolist()
+        is_plain = value.dtype != object
+        return [value.shape, zlib.crc32(value.tobytes()) if is_plain else value.tolist()]
     if isinstance(value, re.Pattern):  # Its own text is cut short.
         return [repr(value.pattern), value.flags]
     return describe_code(value) if callable(value) else deep_container_fingerprint(value)
@@ -165,7 +171,7 @@ def _users_classes(node: SchemaNode) -> list[type]:
     found = [node.uses]
     for name in _names_in(node.config):
         with contextlib.suppress(ImportError, AttributeError, ValueError):
-            found.append(class_from_module_path(name))
+            found.append(common.class_from_module_path(name))
     return list(filter(is_users, found))
 
 

@@ -19,7 +19,7 @@ from typing import Any, Iterator, Mapping
 
 from hvd_rasa.frameworks.rasa import Stock
 from hvd_rasa.snapshots.store import digest
-from hvd_rasa.util.patching import Patch, install
+from hvd_rasa.util.patching import Patch, attach, install
 
 _STANDARD = sysconfig.get_paths()["stdlib"]
 _INSTALLED = tuple(sysconfig.get_paths()[name] for name in ("purelib", "platlib"))
@@ -44,10 +44,10 @@ def state_of(name: str) -> str:
         return ""
 
 
-def is_in_project(file: str) -> bool:
+def is_in_project(file: str | None) -> bool:
     """Whether a module's file is the user's own, and not Python's or an installed package's."""
     ours = str(Path(__file__).parents[3]) + os.sep
-    return not file.startswith((_STANDARD, *_INSTALLED, ours, "<frozen"))
+    return file is not None and not file.startswith((_STANDARD, *_INSTALLED, ours, "<frozen"))
 
 
 def _of_file(path: str) -> str:
@@ -66,11 +66,11 @@ def _of_contents(path: str, *version: int) -> str:
 
 
 class Reads:
-    def __init__(self, component: type, config: Mapping[str, object], storage: Path) -> None:
-        """What is in `storage` is the graph's own. Compiled code opens its files unseen, so
-        whatever path the config names counts as read."""
+    def __init__(self, module: str, config: Mapping[str, object], storage: Path | str) -> None:
+        """For a component of that `module`. What is in `storage` is the graph's own. Compiled code
+        opens its files unseen, so whatever path the config names counts as read."""
         self.found: dict[str, str] = {}
-        self._package, self._storage = component.__module__.partition(".")[0], str(storage)
+        self._package, self._storage = module.partition(".")[0], str(storage)
         self._written: set[str] = set()
         for setting, value in config.items():
             for text in value if isinstance(value, list) else [value]:
@@ -114,6 +114,21 @@ class Reads:
         package, file = _caller()
         if (package == self._package != "rasa") or is_in_project(file):
             self._note(name)
+
+
+def note_imports(stock: Stock, name: str, *args: object, **kwargs: object) -> object:
+    """Wraps `class_from_module_path`. What the user's modules read as they are imported is left in
+    them as one more table, for `keys.code_of` to find."""
+    if "." not in name or name.startswith("rasa.") or name.rpartition(".")[0] in sys.modules:
+        return stock(name, *args, **kwargs)
+    reads, before = Reads(name, {}, os.devnull), set(sys.modules)
+    with reads.watching():
+        kind = stock(name, *args, **kwargs)
+    found = [x for x in sorted(reads.found.items()) if is_in_project(x[0]) and x[0][-3:] != ".py"]
+    for module in map(sys.modules.get, set(sys.modules) - before):
+        if is_in_project(getattr(module, "__file__", None)):
+            attach(module, "_hvd_rasa_reads", found)
+    return kind
 
 
 def unwatched() -> contextlib.AbstractContextManager[None]:

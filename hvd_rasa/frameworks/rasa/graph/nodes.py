@@ -27,9 +27,8 @@ from rasa.utils.tensorflow.models import RasaModel
 from hvd_rasa.batching.placement import Cost
 from hvd_rasa.cluster.failure import exit_is_failure
 from hvd_rasa.cluster.report import stopwatch
-from hvd_rasa.data_parallel.user_code import is_users
 from hvd_rasa.frameworks.rasa.cache.entries import GraphCache
-from hvd_rasa.frameworks.rasa.cache.keys import Entry, Keys, code_of, digest_of
+from hvd_rasa.frameworks.rasa.cache.keys import Entry, Keys, digest_of
 from hvd_rasa.frameworks.rasa.cache.reads import Reads, unwatched
 from hvd_rasa.frameworks.rasa.fit.early_stopping import with_early_stopping
 from hvd_rasa.frameworks.rasa.fit.engines import slow_path
@@ -109,7 +108,7 @@ class Node:
         stopwatch.begin(f"running {self.full_name}")
         if self.full_name in self.run.keys.watched and not self.run.is_given(self.full_name):
             storage = node._model_storage._storage_path
-            self._reads = Reads(node._component_class, node._component_config, storage)
+            self._reads = Reads(node._component_class.__module__, node._component_config, storage)
         later = replaced(node, "_run_after_hooks", lambda x, _: self._hook_data.extend(x))
         watching = self._reads.watching() if self._reads else contextlib.nullcontext()
         with exit_is_failure(self.name), later, watching:
@@ -144,9 +143,10 @@ class Node:
         stopwatch.slow_paths += filter(None, [slow_path(request)])
         for line in request.outliers:
             logger.info(line)
-        reads = dict(self._reads.found) if self._reads else {}
-        if is_users(component):
-            reads["code or its tables"] = code_of(component)
+        reads = {}
+        if self._reads:
+            reads = {f"input {name}": state for name, state in self._reads.found.items()}
+            reads["code or its tables"] = self.run.keys.parts[self.full_name]["its code"]
         with unwatched():
             self._submit(replace(request, reads=reads))
 

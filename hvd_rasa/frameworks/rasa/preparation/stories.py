@@ -226,7 +226,9 @@ def _featurise_each_state_once(
 
     @_once_for_each
     def encode(state: State) -> Any:
-        return encoded(tuple((key, tuple(part.items())) for key, part in state.items()))
+        # A state's order varies with the hash seed. Which states share features must not, since
+        # that shows in the digest of the data, by which a snapshot is known.
+        return encoded(frozenset((key, frozenset(part.items())) for key, part in state.items()))
 
     return [
         [{name: list(features) for name, features in encode(state).items()} for state in states]

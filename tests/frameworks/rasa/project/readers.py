@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from types import SimpleNamespace
 from typing import List
 
 import helpers
@@ -14,7 +15,8 @@ from rasa.shared.nlu.training_data.features import Features
 from rasa.shared.nlu.training_data.message import Message
 from rasa.shared.nlu.training_data.training_data import TrainingData
 
-READ_AT_IMPORT = set(Path("outside/at import").read_text().split())
+READ_AT_IMPORT = SimpleNamespace(words=Path("outside/at import").read_text().split())
+STOP_WORDS = {"a"}
 
 
 @DefaultV1Recipe.register([DefaultV1Recipe.ComponentType.MESSAGE_FEATURIZER], is_trainable=False)
@@ -28,7 +30,8 @@ class Reader(GraphComponent):
             int(os.environ["A_NUMBER"]),
             len(os.listdir("outside/listed")),
             by_compiled_code.stat().st_size,
-            len(READ_AT_IMPORT),
+            len(READ_AT_IMPORT.words),
+            len(STOP_WORDS),
             helpers.number(),
             imported_late.NUMBER,
         ]
