@@ -69,7 +69,9 @@ def _domain_of_bot_texts(stock: Callable[..., Domain], importer: E2EImporter) ->
 
 
 def _events_as_written(stock: object, stories: StoryGraph) -> list[list[object]]:
-    events = [event for step in stories.story_steps for event in step.events]
+    written = (event for step in stories.story_steps for event in step.events)
+    # Rasa compares events slowly, so those that are written alike are left out first.
+    events = {repr({**vars(event), "timestamp": None}): event for event in written}.values()
     kinds = UserUttered, ActionExecuted
     return [list(dict.fromkeys(x for x in events if isinstance(x, kind))) for kind in kinds]
 

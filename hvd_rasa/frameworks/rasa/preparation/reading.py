@@ -14,11 +14,13 @@ from types import SimpleNamespace
 from typing import Callable, TypeVar
 
 import rasa.cli.utils
+import rasa.shared.utils.common
 import rasa.shared.utils.io
 import rasa.shared.utils.validation
 from pykwalify.core import Core
 from pykwalify.rule import Rule
 from rasa.engine.recipes.default_recipe import DefaultV1Recipe
+from rasa.shared.core.training_data.story_reader.yaml_story_reader import YAMLStoryReader
 from rasa.shared.exceptions import YamlException
 from rasa.shared.nlu.constants import ACTION_NAME, ACTION_TEXT, INTENT, TEXT
 from rasa.shared.nlu.training_data import training_data
@@ -36,6 +38,7 @@ def patches() -> list[Patch]:
     return [
         *_config_patches(),
         *_yaml_patches(),
+        Patch(YAMLStoryReader, "read_from_parsed_yaml", _with_known_events),
         Patch(TrainingData, "sanitize_examples", _sanitise),
         Patch(TrainingData, "merge", _merge),
     ]
@@ -111,12 +114,20 @@ def _each_step_once() -> list[Patch]:
     return [Patch(Core, "_validate_sequence", validate)]
 
 
+def _with_known_events(stock: Callable[..., T], *args: object, **kwargs: object) -> T:
+    """For each step of each story, stock lists all classes of event anew."""
+    common = rasa.shared.utils.common
+    with replaced(common, "all_subclasses", functools.lru_cache(None)(common.all_subclasses)):
+        return stock(*args, **kwargs)
+
+
 def _sanitise(stock: Callable[..., T], examples: list[Message]) -> T:
     """Rasa drops repeated messages whenever it merges or filters them, and for that hashes all that
     each holds. With this hash it need compare only those that have the same text and labels."""
 
     def by_text(_: object, message: Message) -> int:
-        return hash(tuple(str(message.get(x)) for x in (TEXT, INTENT, ACTION_NAME, ACTION_TEXT)))
+        get = message.data.get
+        return hash(f"{get(TEXT)} {get(INTENT)} {get(ACTION_NAME)} {get(ACTION_TEXT)}")
 
     with installed([Patch(Message, "__hash__", by_text)]):
         return stock(examples)
