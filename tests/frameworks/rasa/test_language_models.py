@@ -21,9 +21,10 @@ words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", *letters, *("##" + x for x in lette
 open("vocab.txt", "w").write("\\n".join(words))
 transformers.BertTokenizer("vocab.txt").save_pretrained("bert")
 sizes = dict(hidden_size=8, num_hidden_layers=1, num_attention_heads=2, intermediate_size=8)
-model = transformers.TFBertModel(transformers.BertConfig(200, **sizes))
-model(model.dummy_inputs)
-model.save_pretrained("bert")
+for folder in ("bert", "another"):
+    model = transformers.TFBertModel(transformers.BertConfig(200, **sizes))
+    model(model.dummy_inputs)
+    model.save_pretrained(folder)
 """
 # Rank 0 ends no batch until another rank has delivered one, as with a model that is slow.
 SPY = """
@@ -51,7 +52,7 @@ Model._compute_batch_sequence_features = slowly
 """
 
 
-def test_features_are_stocks_and_only_new_texts_are_encoded_again(tmp_path):
+def test_features_are_stocks_and_encoded_again_only_for_new_texts_or_another_model(tmp_path):
     packages, folder = tmp_path / "packages", make_project(tmp_path / "project")
     pip = [
         sys.executable,
@@ -85,7 +86,11 @@ def test_features_are_stocks_and_only_new_texts_are_encoded_again(tmp_path):
     assert re.search("DIETClassifier4 trains on ranks? [12]", output)
 
     add_examples(folder, "new.yml", {"goodbye": ["a new text"]})
-    output, ours = features(["env", "HVD_RASA=1"], "second")
+    output, before = features(["env", "HVD_RASA=1"], "second")
     assert f"encodes 1 text of {int(count) + 1}" in output
+
+    (folder / "another/tf_model.h5").replace(folder / "bert/tf_model.h5")
+    _, ours = features(["env", "HVD_RASA=1"], "second")
+    assert not np.allclose(ours, before)
     _, stocks = features([], "stock", RASA_MAX_CACHE_SIZE=0)
     np.testing.assert_allclose(ours, stocks, rtol=0, atol=1e-5)

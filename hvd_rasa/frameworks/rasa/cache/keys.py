@@ -90,8 +90,9 @@ def own_parts(name: str, node: SchemaNode) -> dict[str, str]:
     config = override_defaults(kind.get_default_config(), node.config)
     # A featurizer marks its features with its node's name. A model is the same in any place.
     about = [kind.__module__, kind.__qualname__, node.fn, None if node.is_target else name]
+    addon = getattr(kind, "fingerprint_addon", None)  # It came with Rasa 3.6.
     parts: dict[str, object] = {
-        "its config": [about, config, kind.fingerprint_addon(config)],
+        "its config": [about, config, addon and addon(config)],
         "its code": list(map(code_of, _users_classes(node))),
         "a package": list(map(_version, ["rasa", "hvd-rasa", *kind.required_packages()])),
     }
