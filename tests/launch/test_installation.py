@@ -1,6 +1,7 @@
 """What happens if Horovod, MPI or the launcher is not right."""
 
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import pytest
 
 from hvd_rasa.cli import build_horovod
 from tests.frameworks.rasa.projects import diet, make_project, rasa
-from tests.ranks import mpirun, run
+from tests.ranks import CHECKOUT, mpirun, run
 
 pytestmark = pytest.mark.slow
 
@@ -57,3 +58,17 @@ def test_build_horovod_names_all_that_is_missing(tmp_path):
     assert f"There is no nvcc in {tmp_path}/bin" in done.output
     assert "pip install nvidia-nccl-cu12" in done.output
     assert build_horovod.missing_for_cpu() == []
+
+
+def test_with_env_starts_from_a_python_that_has_no_ensurepip(tmp_path):
+    """As on Colab, where `python3-venv` is the package of another Python."""
+    python = tmp_path / "python3"
+    refusal = 'case "$*" in *ensurepip* | "-m venv"*) exit 1 ;; esac'
+    python.write_text(f'#!/bin/sh\n{refusal}\nexec {sys.executable} "$@"\n')
+    python.chmod(0o755)
+    variables = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "HVD_RASA_CACHE": tmp_path}
+    assert not run([CHECKOUT / "launch/envs/system-packages"], **variables).succeeded().output
+    # It fetches uv before it looks at the name of the part.
+    run([CHECKOUT / "launch/envs/build", "nothing", "rasa", tmp_path / "env"], **variables)
+    (uv,) = tmp_path.glob("uv-*/bin/uv")
+    run([uv, "--version"]).succeeded()
