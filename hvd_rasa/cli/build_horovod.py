@@ -86,6 +86,8 @@ _EDITS_FOR_GPUS = [
     ("cmake/build_utils.py", "['nvcc', cuda_nvcc]", "[cuda_nvcc]"),
     # Its old copy of CMake's FindCUDAToolkit cannot read the layout of conda's toolkit.
     ("CMakeLists.txt", '"${PROJECT_SOURCE_DIR}/cmake/upstream/"', ""),
+    # As C++11, nvcc cannot read the headers of g++ 14.
+    ("horovod/common/ops/cuda/CMakeLists.txt", "CUDA_STANDARD 11", "CUDA_STANDARD 17"),
     # NCCL's wheel has no libnccl.so.
     ("cmake/Modules/FindNCCL.cmake", 'NCCL_LIBNAME "nccl"', 'NCCL_LIBNAME "libnccl.so.2" "nccl"'),
     ("cmake/Modules/FindNCCL.cmake", 'NAMES "nccl"', 'NAMES "libnccl.so.2" "nccl"'),

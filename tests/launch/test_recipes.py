@@ -118,5 +118,4 @@ def test_poetry(machine):
     tools = home / "tools"
     start = f"{machine.python} -m venv {tools} && pip install poetry && "
     start += "poetry init -n --python '>=3.10,<3.11' && poetry add rasa==3.6.21\n"
-    recipe = machine.recipe("Poetry").replace('"file://', '"')
-    assert ON_ALL_CORES in machine.shell(start + recipe, home, tools)
+    assert ON_ALL_CORES in machine.shell(start + machine.recipe("Poetry"), home, tools)
