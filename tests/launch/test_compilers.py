@@ -61,7 +61,8 @@ def test_horovod_builds_and_adds_up(version, tmp_path):
     run([*command, "build-horovod"], timeout=3600, **variables).succeeded()
     (library,) = packages.glob("horovod/tensorflow/mpi_lib*.so")
     assert f"gcc {version}.".encode() in library.read_bytes()
-    doctor = run([*mpirun(2), *command, "doctor"]).succeeded()
+    runtime = tmp_path / "gxx/lib/libstdc++.so.6"  # A system with this compiler would have it.
+    doctor = run([*mpirun(2), *command, "doctor"], LD_PRELOAD=runtime).succeeded()
     assert doctor.output.count("a Horovod allreduce") == 2
     shutil.rmtree(tmp_path / "gxx")
 
