@@ -245,6 +245,8 @@ def _install(cuda: bool) -> None:
     user_cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     cache = Path(os.environ.get("HVD_RASA_CACHE") or Path(user_cache) / "hvd-rasa")
     versions = "py{}.{}-tf".format(*sys.version_info) + str(installation.tensorflow_version())
+    if re.search(r"tf2\.[2-9]\d", versions):  # From 2.20 on, it may name TensorFlow by its path.
+        build += sys.prefix
     digest = hashlib.sha256(build.encode()).hexdigest()[:8]
     folder = cache / "wheels" / f"{HOROVOD}-{versions}-{digest}"
     if not any(folder.glob("*.whl")):
