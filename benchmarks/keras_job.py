@@ -5,6 +5,7 @@ Rank 0 writes the seconds of each epoch to `result.json`.
 
 from __future__ import annotations
 
+import inspect
 import json
 import sys
 import time
@@ -29,7 +30,10 @@ def with_fit() -> list[float]:
     clock = tf.keras.callbacks.LambdaCallback(
         on_epoch_end=lambda epoch, logs: moments.append(time.perf_counter())
     )
-    model.fit(hvd_rasa.shard(data, _BATCH), epochs=_EPOCHS, callbacks=[clock], verbose=0)
+    # Both checkouts must do the same work, and one without this keyword has local statistics.
+    local = {"local_statistics"} & set(inspect.signature(hvd_rasa.shard).parameters)
+    shares = hvd_rasa.shard(data, _BATCH, **dict.fromkeys(local, True))
+    model.fit(shares, epochs=_EPOCHS, callbacks=[clock], verbose=0)
     return np.diff(moments).tolist()
 
 

@@ -24,7 +24,8 @@ _HOMES = {
     "weighted": "data_parallel.losses.weighting",
     # For scripts that were written for Horovod.
     **dict.fromkeys(
-        ["Average", "Compression", "Max", "Min", "Sum"], "data_parallel.horovod_arguments"
+        ["Average", "Compression", "Max", "Min", "Product", "Sum"],
+        "data_parallel.horovod_arguments",
     ),
     **dict.fromkeys(
         ["allgather", "allgather_object", "allreduce", "broadcast_object", "broadcast_variables"],
@@ -32,8 +33,9 @@ _HOMES = {
     ),
     "DistributedGradientTape": "data_parallel.tape",
     "load_model": "keras_fit.loading",
-    "local_size": "cluster.ranks",
-    "shutdown": "cluster.ranks",
+    **dict.fromkeys(
+        ["cross_rank", "cross_size", "is_initialized", "local_size", "shutdown"], "cluster.ranks"
+    ),
 }
 
 __all__ = [*_HOMES, "callbacks"]

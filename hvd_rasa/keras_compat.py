@@ -4,15 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import re
 import sys
 from types import ModuleType
-from typing import TYPE_CHECKING, Callable, ContextManager, NamedTuple, Sequence
+from typing import TYPE_CHECKING, Callable, ContextManager, Iterator, NamedTuple, Sequence, TypeVar
 
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import context
 from tensorflow.python.framework import auto_control_deps_utils, ops
-from tensorflow.python.ops import cond_v2, gen_random_ops, gen_stateless_random_ops_v2
+from tensorflow.python.ops import (
+    cond_v2,
+    gen_random_ops,
+    gen_stateless_random_ops,
+    gen_stateless_random_ops_v2,
+)
 from tensorflow.python.saved_model import save_context
 
 from hvd_rasa.util.patching import Patch, attach, detach, replaced
@@ -44,6 +50,55 @@ OVERFLOW_IS_A_STEP = not KERAS_3
 random_ops, stateless_random_ops = gen_random_ops, gen_stateless_random_ops_v2
 # Keeps AutoGraph out of a function: ours say `tf.cond` where they mean it.
 unconverted = tf.autograph.experimental.do_not_convert
+_Function = TypeVar("_Function")
+
+
+def passing_on(function: _Function) -> _Function:
+    """Like `unconverted`, but AutoGraph stays on for the user's code that the function runs."""
+    vars(function)["autograph_info__"] = None
+    return function
+
+
+def as_keras_calls(step: _Function) -> _Function:
+    """Within a function that is `passing_on`: Keras 2 runs a user's step through AutoGraph."""
+    autograph = tf.__internal__.autograph
+    return autograph.tf_convert(step, autograph.control_status_ctx(), convert_by_default=False)
+
+
+def tracing_afresh() -> ContextManager[object]:
+    """A `tf.function` that is called in this block shares no trace with a call outside it.
+
+    TensorFlow keeps traces apart by the functions that choose their devices.
+    """
+    if tf.executing_eagerly():
+        return contextlib.nullcontext()
+    return tf.compat.v1.get_default_graph().device(lambda op: op.device)
+
+
+def graphs_called_by(op: tf.Operation) -> list[tf.Graph]:
+    """The body of a call or a loop, or the branches of a conditional."""
+    if not any(kind in op.type for kind in ("Call", "If", "While", "Case")):
+        return []
+    functions = [f for _, x in sorted(op.node_def.attr.items()) for f in (x.func, *x.list.func)]
+    graphs = [getattr(op.graph._get_function(f.name), "graph", None) for f in functions if f.name]
+    return [] if None in graphs else graphs
+
+
+def in_control_flow(outermost: tf.Graph) -> bool:
+    """Whether the body of a loop or of a branch is being traced, anywhere within `outermost`."""
+    graph = tf.compat.v1.get_default_graph()
+    while graph is not outermost and getattr(graph, "building_function", False):
+        if graph.is_control_flow_graph:
+            return True
+        graph = graph.outer_graph
+    return False
+
+
+def draw_functions() -> list[tuple[ModuleType, str]]:
+    """Each function that draws random numbers, with or without a state."""
+    pattern = r"[a-z_]*(uniform|normal|gamma|poisson|multinomial|shuffle|binomial)\w*(?<!back|grad)"
+    modules = (gen_random_ops, gen_stateless_random_ops, gen_stateless_random_ops_v2)
+    return [(x, name) for x in modules for name in vars(x) if re.fullmatch(pattern, name)]
 
 
 def building_by_real_calls() -> Patch:
@@ -164,10 +219,61 @@ def own_penalties(layer: keras.layers.Layer) -> list[tf.Tensor]:
     return [loss for penalty in layer._callable_losses if (loss := penalty()) is not None]
 
 
-class CompiledLoss(NamedTuple):
-    loss: keras.losses.Loss
-    weight: float | tf.Variable
-    log_name: str | None  # None if the model has one output.
+@contextlib.contextmanager
+def keeping_losses(layer: keras.layers.Layer) -> Iterator[None]:
+    """Calls in this block start with no added losses, and leave those that there were before."""
+    with contextlib.ExitStack() as undo:
+        for part in layers_of(layer):
+            if KERAS_3:
+                undo.enter_context(replaced(part, "_losses", []))
+                undo.enter_context(replaced(part, "_loss_ids", set()))
+            else:
+                undo.callback(setattr, part._thread_local, "_eager_losses", part._eager_losses)
+                part._thread_local._eager_losses = []
+        yield
+
+
+def looks_at_batch(layer: keras.layers.Layer) -> bool:
+    """Whether one of Keras's own layers has a setting that may make a row depend on the others."""
+    pads = getattr(layer, "_output_mode", None) == "int" and not layer._output_sequence_length
+    settings = ("activity_regularizer", "stateful", "virtual_batch_size")
+    # Keras 3 holds the operations between a functional model's layers apart from them.
+    operations = getattr(functional_of(layer), "_operations", ()) if KERAS_3 else ()
+    has_operations = not all(isinstance(x, keras.layers.Layer) for x in operations)
+    return pads or has_operations or any(getattr(layer, name, None) for name in settings)
+
+
+def random_states(layer: keras.layers.Layer) -> list[tf.Variable]:
+    return [x.state for part in layers_of(layer) for x in getattr(part, "_seed_generators", ())]
+
+
+def function_behind(thing: keras.losses.Loss | keras.metrics.Metric) -> object:
+    """What a loss or a metric only wraps, or None."""
+    return getattr(thing, "fn", None) or getattr(thing, "_fn", None)
+
+
+def loss_trackers(model: keras.Model) -> list[keras.metrics.Mean]:
+    """The mean behind the log of the loss, and once that has been called, of each output's."""
+    container = loss_container_of(model)
+    total = vars(model).get("_loss_tracker") or getattr(container, "_total_loss_mean", None)
+    by_output = [x for x in getattr(container, "metrics", []) if x is not total]
+    return [total, *by_output] if total else []
+
+
+def given_metrics(model: keras.Model) -> list[object]:
+    """What `compile` got as `metrics=` and `weighted_metrics=`."""
+    names = ("_user_metrics", "_user_weighted_metrics")
+    given = tf.nest.flatten([getattr(_metric_container_of(model), x, None) for x in names])
+    return [x for x in given if x is not None]
+
+
+def _metric_container_of(model: keras.Model) -> object | None:
+    return vars(model).get("_compile_metrics" if KERAS_3 else "compiled_metrics")
+
+
+def compiled_metrics(model: keras.Model) -> list[keras.metrics.Metric]:
+    """What Keras has made of the `given_metrics`, once they have been called."""
+    return list(getattr(_metric_container_of(model), "metrics", []))
 
 
 def loss_container_of(model: keras.Model) -> object | None:
@@ -175,33 +281,37 @@ def loss_container_of(model: keras.Model) -> object | None:
     return vars(model).get("_compile_loss" if KERAS_3 else "compiled_loss")
 
 
-def compiled_losses(container: keras.losses.Loss) -> list[CompiledLoss]:
-    """Of a container that has been called."""
-    if KERAS_3:
-        flat = container._flat_losses
-        metrics = container.metrics or [None] * len(flat)
-        found = [(each.loss, each.loss_weights, metric) for each, metric in zip(flat, metrics)]
-    else:
-        found = list(zip(container._losses, container._loss_weights, container._per_output_metrics))
-    return [
-        CompiledLoss(
-            loss, 1.0 if weight is None else weight, None if metric is None else metric.name
-        )
-        for loss, weight, metric in found
-        if loss is not None
-    ]
+def loss_of(model: keras.Model, *batch: object, training: bool) -> tf.Tensor:
+    """As the stock step computes it, from `x`, `y`, the outputs and the sample weights."""
+    return model._compute_loss(*batch, training=training) if KERAS_3 else model.compute_loss(*batch)
 
 
 def loss_weights_of(model: keras.Model) -> object:
     return getattr(loss_container_of(model), "_user_loss_weights", None)
 
 
-def loss_arguments(loss: keras.losses.Loss) -> dict[str, float]:
-    return getattr(loss, "_fn_kwargs", {})
+class LossValues(NamedTuple):
+    """What one of Keras's losses is about to take the mean of."""
+
+    values: tf.Tensor
+    mask: tf.Tensor | None
+    weights: tf.Tensor | None  # Only if the mean divides by their sum.
+
+    @property
+    def has_own_denominator(self) -> bool:
+        """Whether that is not the same for each example."""
+        is_ragged = isinstance(self.values, tf.RaggedTensor)
+        return is_ragged or self.mask is not None or self.weights is not None
+
+    def denominator(self) -> tf.Tensor:
+        counted = next((x for x in (self.weights, self.mask) if x is not None), None)
+        if counted is None:
+            return tf.cast(tf.size(self.values, out_type=tf.int64), tf.float32)
+        return tf.reduce_sum(tf.cast(counted, tf.float32))
 
 
-def watching_reductions(note: Callable[[tf.Tensor, tf.Tensor | None, tf.Tensor], None]) -> Patch:
-    """Each time a loss takes its mean, `note` gets the values, their mask and their weights."""
+def watching_reductions(note: Callable[[LossValues], None]) -> Patch:
+    """Calls `note` each time a loss takes its mean."""
 
     def in_keras_2(
         stock: Callable[..., tf.Tensor],
@@ -216,7 +326,7 @@ def watching_reductions(note: Callable[[tf.Tensor, tf.Tensor | None, tf.Tensor],
             weights = tf.where(
                 tf.reduce_any(tf.cast(mask, tf.bool)), weights, tf.zeros_like(weights)
             )
-        note(values, mask, tf.ones([]) if weights is None else weights)
+        note(LossValues(values, mask, None))
         return weights
 
     def in_keras_3(
@@ -227,8 +337,10 @@ def watching_reductions(note: Callable[[tf.Tensor, tf.Tensor | None, tf.Tensor],
         **options: object,
     ) -> tf.Tensor:
         values = keras.ops.convert_to_tensor(values)
-        weights = module.apply_mask(sample_weight, mask, "float32", options["reduction"])
-        note(values, mask, tf.ones([]) if weights is None else weights)
+        weights = None
+        if options["reduction"] == "mean_with_sample_weight":
+            weights = module.apply_mask(sample_weight, mask, "float32", options["reduction"])
+        note(LossValues(values, mask, weights))
         return stock(values, sample_weight, mask, **options)
 
     module = sys.modules[keras.losses.Loss.__module__]
@@ -237,13 +349,14 @@ def watching_reductions(note: Callable[[tf.Tensor, tf.Tensor | None, tf.Tensor],
     return Patch(module.losses_utils, "apply_valid_mask", in_keras_2)
 
 
-def as_given_to(
-    optimizer: keras.optimizers.Optimizer, gradients: list[tf.Tensor | None]
-) -> list[tf.Tensor | None]:
-    """A tape's gradients as `apply_gradients` expects them: Keras 2 unscales them before."""
-    if KERAS_3 or optimizer is inner_optimizer(optimizer):
-        return gradients
-    return optimizer.get_unscaled_gradients(gradients)
+def own_gradients(optimizer: keras.optimizers.Optimizer) -> Callable[..., list[tuple[object, ...]]]:
+    """Keras 2's `compute_gradients(loss, variables, tape=...)`, whatever is attached to it."""
+    name = (
+        "compute_gradients"
+        if hasattr(type(optimizer), "compute_gradients")
+        else "_compute_gradients"
+    )
+    return functools.partial(getattr(type(optimizer), name), optimizer)
 
 
 def gradient_scale(optimizer: keras.optimizers.Optimizer) -> tf.Tensor | None:
@@ -410,13 +523,27 @@ def call_on_tensors(
     return function._call_flat(tensors, function.captured_inputs)
 
 
-def logits_of(tensor: tf.Tensor | None) -> tf.Tensor | None:
-    """What a softmax or a sigmoid was given. Keras's cross-entropies use that, for precision."""
-    return getattr(tensor, "_keras_logits", None)
+def with_attachments(value: object) -> list[tf.Tensor]:
+    """The tensors of `value`, then the mask of each, and then the logits of each.
+
+    Keras attaches to a softmax or a sigmoid what it was given, for a precise cross-entropy.
+    """
+    tensors = tf.nest.flatten(value)
+    return [*tensors, *map(mask_of, tensors), *(getattr(x, "_keras_logits", None) for x in tensors)]
 
 
-def set_logits(tensor: tf.Tensor, logits: tf.Tensor) -> None:
-    tensor._keras_logits = logits
+def reattached(like: object, flat: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """Undoes `with_attachments`."""
+    count = len(flat) // 3
+    tensors: list[tf.Tensor] = [
+        None if tensor is None else tf.identity(tensor) for tensor in flat[:count]
+    ]
+    for tensor, mask, logits in zip(tensors, flat[count:], flat[2 * count :]):
+        if mask is not None:
+            set_mask(tensor, mask)
+        if logits is not None:
+            tensor._keras_logits = logits
+    return tf.nest.pack_sequence_as(like, tensors)
 
 
 def mask_of(tensor: tf.Tensor | None) -> tf.Tensor | None:
@@ -448,6 +575,25 @@ def arrays_of(stage: tf.data.Dataset) -> list[np.ndarray]:
     """What was given to `from_tensor_slices` or `from_tensors`, if that made this stage."""
     tensors = getattr(stage, "_tensors", ())
     return [np.asarray(x) for x in tensors if x.dtype not in (tf.variant, tf.resource)]
+
+
+def held_by(stage: tf.data.Dataset) -> list[object]:
+    """Its inputs, arrays, file names and counts, and the code and constants of its functions."""
+    found = [*inputs_of(stage), *(vars(stage).get(x) for x in ("_tensors", "_filenames", "_path"))]
+    counts = (vars(stage).get(x) for x in ("_start", "_stop", "_step", "_count", "_batch_size"))
+    found.append([int(count) for count in counts if count is not None])
+    for wrapper in stage._functions():
+        graph = wrapper.function.graph.as_graph_def()
+        nodes = [*graph.node, *(node for each in graph.library.function for node in each.node_def)]
+        values = [tf.make_ndarray(x.attr["value"].tensor) for x in nodes if x.op == "Const"]
+        found += [x if x.dtype == object else np.atleast_1d(x) for x in values]
+        found += [sorted(x.op for x in nodes), *wrapper.function.captured_inputs, wrapper._func]
+    return found
+
+
+def holds_generator(thing: object) -> bool:
+    """Whether this is where `from_generator` keeps what it was given."""
+    return type(thing).__name__ == "_GeneratorState"
 
 
 def seeds_of(dataset: tf.data.Dataset) -> tuple[int, int]:
@@ -678,24 +824,53 @@ def keep_loss_scale_live(optimizer: keras.optimizers.Optimizer) -> None:
     attach(optimizer, "scale_loss", lambda loss: keras.ops.multiply(loss, scale))
 
 
-def replace_moments(layer: keras.layers.Layer, moments: Callable[..., Sequence[tf.Tensor]]) -> None:
-    """Has a batch norm layer call `moments(inputs, axes, mask)`, which keeps the reduced axes."""
+# Takes the inputs, the axes and a mask. Returns the mean, the variance and the count of each
+# channel, with the reduced axes kept.
+Moments = Callable[[tf.Tensor, Sequence[int], "tf.Tensor | None"], Sequence[tf.Tensor]]
+
+
+def replace_moments(layer: keras.layers.Layer, moments: Moments) -> None:
+    """Has a batch norm layer take its statistics from `moments`."""
 
     def in_keras_2(
         inputs: tf.Tensor, axes: Sequence[int], keep_dims: bool, mask: tf.Tensor | None = None
     ) -> tf.Tensor:
-        results = moments(inputs, axes, mask)
+        results = moments(inputs, axes, mask)[:2]
         return results if keep_dims else [tf.squeeze(result, axes) for result in results]
 
     def in_keras_3(inputs: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
         return in_keras_2(inputs, list(layer._reduction_axes), False, mask)
 
+    def fused(inputs: tf.Tensor, mask: tf.Tensor | None, training: bool) -> tf.Tensor:
+        """Keras 2's kernel for images, whose moving variance has Bessel's correction."""
+        if not training:
+            return type(layer)._fused_batch_norm(layer, inputs, mask, training)
+        values = tf.cast(inputs, layer._param_dtype)
+        axes = [axis for axis in range(values.shape.rank) if axis not in layer.axis]
+        mean, variance, count = moments(values, axes, None)
+        unbiased = variance * count / tf.maximum(count - 1, 1)
+        for moving, value in ((layer.moving_mean, mean), (layer.moving_variance, unbiased)):
+            layer._assign_moving_average(moving, tf.reshape(value, [-1]), layer.momentum, None)
+        given = (layer.beta, layer.gamma)
+        beta, gamma = (None if x is None else tf.reshape(x, mean.shape) for x in given)
+        epsilon = max(layer.epsilon, 1.001e-5)
+        outputs = tf.nn.batch_normalization(values, mean, variance, beta, gamma, epsilon)
+        return tf.cast(outputs, inputs.dtype)
+
     attach(layer, "_moments", in_keras_3 if KERAS_3 else in_keras_2)
+    attach(layer, "_fused_batch_norm", unconverted(fused))
 
 
-def restoring_moments(layer: keras.layers.BatchNormalization) -> ContextManager[None]:
+@contextlib.contextmanager
+def restoring_moments(layer: keras.layers.BatchNormalization) -> Iterator[None]:
     """At the end of the block, undoes any `replace_moments` within it."""
-    return replaced(layer, "_moments", None)
+    with replaced(layer, "_moments", None), replaced(layer, "_fused_batch_norm", None):
+        yield
+
+
+def without_xla(model: keras.Model) -> ContextManager[None]:
+    """Unlike setting `jit_compile`, this keeps the model's functions."""
+    return replaced(model, "_jit_compile", False)
 
 
 class PortableOptimizer(keras.optimizers.Optimizer):

@@ -14,9 +14,10 @@ from hvd_rasa.callbacks.metrics import ExactMetrics, MetricAverageCallback
 from hvd_rasa.callbacks.progress import Progress
 from hvd_rasa.callbacks.snapshots import Snapshots
 from hvd_rasa.callbacks.warmup import LearningRateWarmup
-from hvd_rasa.callbacks.writers import ModelCheckpoint, TensorBoard
+from hvd_rasa.callbacks.writers import BestModelCheckpoint, ModelCheckpoint, TensorBoard
 
 __all__ = [
+    "BestModelCheckpoint",
     "Broadcast",
     "BroadcastGlobalVariablesCallback",
     "DriftCheck",

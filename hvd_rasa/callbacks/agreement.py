@@ -6,14 +6,13 @@ import tensorflow as tf
 
 from hvd_rasa import keras_compat
 from hvd_rasa.callbacks.base import Callback, Logs, pipeline_of
-from hvd_rasa.cluster.ranks import rank, world
+from hvd_rasa.cluster.ranks import world
 from hvd_rasa.data_parallel.agreement.broadcasting import broadcast
 from hvd_rasa.data_parallel.agreement.comparison import first_difference
 from hvd_rasa.data_parallel.synchroniser import synchronisers_of
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.keras_compat import keras
 from hvd_rasa.util.arguments import whole_number
-from hvd_rasa.util.console import logger
 
 
 class Broadcast(Callback):
@@ -41,17 +40,8 @@ class BroadcastGlobalVariablesCallback(Broadcast):
 
     def on_train_begin(self, logs: Logs = None) -> None:
         super().on_train_begin(logs)
-        synchronisers = synchronisers_of(self.model)
-        # This callback marks a script that was tuned under Horovod, which has the other default.
-        if rank() == 0 and any(
-            x.micro_batches > 1 and x.averages_by_default for x in synchronisers
-        ):
-            logger.warning(
-                "the gradients of backward_passes_per_step are averaged, where Horovod adds them "
-                "up. Give DistributedOptimizer average_aggregated_gradients=True or False."
-            )
         # With a DistributedGradientTape in the step, no optimizer waits for unbuilt weights.
-        self._repeats = not synchronisers
+        self._repeats = not synchronisers_of(self.model)
 
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
         if self._repeats:

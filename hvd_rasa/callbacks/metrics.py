@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import enum
+import inspect
 import numbers
 from typing import Sequence
 
@@ -10,18 +12,24 @@ import tensorflow as tf
 
 from hvd_rasa.callbacks.base import Callback, Logs
 from hvd_rasa.cluster.ranks import world
-from hvd_rasa.data_parallel.losses.log import LossLog, add_sums, loss_logs_of
-from hvd_rasa.data_parallel.losses.step_figures import whole_batch_means
+from hvd_rasa.data_parallel.user_code import is_users, names_in
 from hvd_rasa.errors import HvdRasaError
-from hvd_rasa.keras_compat import FINAL_LOGS, keras, variable_key
+from hvd_rasa.keras_compat import FINAL_LOGS, compiled_metrics, keras, variable_key
 from hvd_rasa.util.patching import attach, detach
+
+
+class Counted(enum.Enum):
+    """What a rank's metrics have seen."""
+
+    OWN_BATCHES = enum.auto()  # Those that the script gave this rank.
+    SHARES = enum.auto()  # Its shares of `shard`'s batches. Their states are proven to add up.
+    WHOLE_BATCHES = enum.auto()
 
 
 class ExactMetrics(Callback):
     """Adds up each metric's state over ranks, so that AUC is as exact as a mean is.
 
-    A number that a step returns with no metric behind it is the mean over the last batch's
-    examples. Any other logs are averaged over ranks.
+    Any other logs are averaged over ranks, as is a metric whose state may not be a sum.
     """
 
     def __init__(self) -> None:
@@ -46,7 +54,7 @@ class ExactMetrics(Callback):
 
     def on_test_end(self, logs: Logs = None) -> None:
         if self._fitting:
-            self._states["val_"] = MetricState(self.model, loss_logs_of(self.model).evaluation)
+            self._states["val_"] = MetricState(self.model, self.model.test_step)
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         if logs is not None:
@@ -55,18 +63,18 @@ class ExactMetrics(Callback):
 
     def _end_training(self) -> None:
         if "" not in self._states:
-            self._states[""] = MetricState(self.model, loss_logs_of(self.model).training)
+            self._states[""] = MetricState(self.model, self.model.train_step)
 
 
-class MetricAverageCallback(ExactMetrics):
-    """`ExactMetrics` in `fit`, under Horovod's name. Like Horovod's, it leaves `evaluate` alone."""
+class MetricAverageCallback(Callback):
+    """As Horovod's: averages over ranks all that is in an epoch's logs when its turn comes."""
 
     def __init__(self, device: str = "") -> None:
         super().__init__()
 
-    def on_test_begin(self, logs: Logs = None) -> None:
-        if self._fitting:
-            super().on_test_begin(logs)
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        if logs is not None:
+            combine_logs(logs, {})
 
 
 def combine_next_result(model: keras.Model) -> None:
@@ -76,7 +84,7 @@ def combine_next_result(model: keras.Model) -> None:
         """What a callback changes does not reach the result of `evaluate`, but this does."""
         detach(model, FINAL_LOGS)
         logs = dict(getattr(model, FINAL_LOGS)(logs))
-        combine_logs(logs, {"": MetricState(model, loss_logs_of(model).evaluation)})
+        combine_logs(logs, {"": MetricState(model, model.test_step)})
         return logs
 
     attach(model, FINAL_LOGS, final_logs)
@@ -85,16 +93,27 @@ def combine_next_result(model: keras.Model) -> None:
 class MetricState:
     """The model's metrics at one moment."""
 
-    def __init__(self, model: keras.Model, log: LossLog | None = None) -> None:
+    def __init__(self, model: keras.Model, step: object = None) -> None:
+        """`step` is the method that has updated them."""
         self._model = model
         self._variables = metric_variables(model)
         self.values = [variable.numpy() for variable in self._variables]
-        self.own_values = self.values
-        self.losses = log.table() if log else None
-        self.last_batch = log.last_batch() if log else None
-        if log and len(log.earlier_metrics) == len(self.values):
-            self.values = [now + before for now, before in zip(self.values, log.earlier_metrics)]
-        self.is_resumed = self.values is not self.own_values
+        self.counted = getattr(getattr(step, "__self__", None), "counted", Counted.OWN_BATCHES)
+
+    def combined(self, by_rank: Sequence[Sequence[np.ndarray]]) -> dict[str, np.ndarray]:
+        """The results over all ranks' examples, for the metrics whose states add up."""
+        if len({tuple(np.shape(value) for value in values) for values in by_rank}) > 1:
+            raise HvdRasaError("Ranks have different metrics, or one of them saw no batch.")
+        if self.counted is Counted.WHOLE_BATCHES:
+            return {}
+        results = self.results([np.sum(values, 0) for values in zip(*by_rank)])
+        if self.counted is Counted.OWN_BATCHES:
+            for metric in (*self._model.metrics, *compiled_metrics(self._model)):
+                if not _may_add_up(metric):
+                    own = metric.result()
+                    names = tuple(own) if isinstance(own, dict) else (metric.name,)
+                    results = {x: y for x, y in results.items() if not x.endswith(names)}
+        return results
 
     def results(self, values: Sequence[np.ndarray | int]) -> dict[str, np.ndarray]:
         current = [variable.numpy() for variable in self._variables]
@@ -116,33 +135,17 @@ def combine_logs(logs: dict[str, object], states: dict[str, MetricState]) -> Non
     A rank that did not validate gets the others' results.
     """
     ranks = world()
-    own = {prefix: (x.values, x.losses, x.last_batch) for prefix, x in states.items()}
-    is_partial = any(
-        x.is_resumed or x.last_batch or (x.losses and len(x.losses.sums)) for x in states.values()
-    )
-    if ranks.size == 1 and not is_partial:
+    if ranks.size == 1:
         return
-    everyones = ranks.allgather("adding up metrics", own)
+    everyones = ranks.allgather("adding up metrics", {x: y.values for x, y in states.items()})
     for prefix, state in states.items():
-        parts, tables, lasts = zip(*(theirs[prefix] for theirs in everyones if prefix in theirs))
-        if len({tuple(np.shape(value) for value in part) for part in parts}) > 1:
-            raise HvdRasaError("Ranks have different metrics, or one of them saw no batch.")
-        alone = state.results(state.own_values)
-        results = state.results([np.sum(values, 0) for values in zip(*parts)])
-        if filled := [table for table in tables if table and len(table.sums)]:
-            whole = filled[0]._replace(sums=add_sums([table.sums for table in filled]))
-            exact = {"loss": results.get("loss", 0) + whole.correction(), **whole.by_output()}
-            results.update({name: np.asarray(exact[name]) for name in exact if name in results})
-        # A custom step may log something else under a metric's name, and so may a callback.
-        returned = state.last_batch.values if state.last_batch else {}
-        means = whole_batch_means(lasts)
-        for name in dict.fromkeys([*results, *means]):
-            if (logged := _as_array(logs.get(prefix + name))) is None:
-                continue
-            if name in results and _same(logged, alone[name]):
-                logs[prefix + name] = results[name] if results[name].ndim else float(results[name])
-            elif name in means and name in returned and _same(logged, returned[name][-1]):
-                logs[prefix + name] = means[name]
+        alone = state.results(state.values)
+        by_rank = [theirs[prefix] for theirs in everyones if prefix in theirs]
+        for name, result in state.combined(by_rank).items():
+            # A custom step may log something else under a metric's name, and so may a callback.
+            logged = _as_array(logs.get(prefix + name))
+            if logged is not None and _same(logged, alone[name]):
+                logs[prefix + name] = result if result.ndim else float(result)
 
     mine = {name: _as_array(value) for name, value in logs.items()}
     everyones = ranks.allgather("averaging logs", mine)
@@ -152,6 +155,13 @@ def combine_logs(logs: dict[str, object], states: dict[str, MetricState]) -> Non
             agreed = all(np.array_equal(value, values[0]) for value in values)
             mean = values[0] if agreed else np.mean(values, axis=0)
             logs[name] = mean if mean.ndim else float(mean)
+
+
+def _may_add_up(metric: keras.metrics.Metric) -> bool:
+    """Keras's own do. A user's may if it adds to its state or passes it on, and never sets it."""
+    methods = [vars(x).get("update_state") for x in type(metric).__mro__ if is_users(x)]
+    by_method = [set(names_in(inspect.unwrap(method))) for method in filter(None, methods)]
+    return all("assign" not in x and x & {"assign_add", "update_state"} for x in by_method)
 
 
 def _as_array(value: object) -> np.ndarray | None:

@@ -14,12 +14,12 @@ import numpy as np
 
 from hvd_rasa import keras_compat
 from hvd_rasa.callbacks.base import Callback, Logs
-from hvd_rasa.callbacks.metrics import MetricState
+from hvd_rasa.callbacks.metrics import Counted, MetricState
 from hvd_rasa.cluster.job import current_job
 from hvd_rasa.cluster.ranks import world
 from hvd_rasa.data_parallel.agreement.rendezvous import rendezvous
 from hvd_rasa.data_parallel.batch_norm import moving_statistics
-from hvd_rasa.data_parallel.losses.log import add_sums, loss_logs_of
+from hvd_rasa.data_parallel.input.contents import describe_contents
 from hvd_rasa.data_parallel.synchroniser import synchronisers_of
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.keras_compat import keras
@@ -39,6 +39,8 @@ class KeyedStep(Protocol):
 
     def start_epoch(self, epoch: int, batch: int) -> None: ...
 
+    def restore_metrics(self, values: Sequence[np.ndarray]) -> None: ...
+
 
 class Snapshots(Callback):
     """Rank 0 keeps the state of a `fit` in `folder`, and the same `fit` resumes from it."""
@@ -55,18 +57,21 @@ class Snapshots(Callback):
         model: keras.Model,
         step: KeyedStep,
         identify: Callable[[], Identity],
+        data: object,
         others: Sequence[keras.callbacks.Callback],
     ) -> Iterator[int | None]:
         """For the distributed `fit`. Gives the epoch to resume, if there is one."""
-        ranks, stopper, state = world(), current_job().stopper, _FitState(model)
-        with self.opened("fit", identify) as store:
+        ranks, stopper, state = world(), current_job().stopper, _FitState(model, step)
+        with self.opened("fit", identify, data) as store:
             mine = (store.latest(), random.getrandbits(30)) if store else None
             resumed, state.seed = ranks.broadcast("looking for a snapshot", mine)
             if resumed:
                 state.seed = resumed.metadata["seed"]
+                state.carried = resumed.metadata.get("carried", 0)
             save = store.save if store else None
             self._checkpointer = Checkpointer(ranks, state, save, resumed, self.every_seconds)
             self._step, self._others, self._passing_over = step, others, contextlib.ExitStack()
+            self._state = state
             keyed = step.keyed(state.seed)
             try:
                 with stopper.catching_signals(), stopper.with_unsaved_work(), keyed:
@@ -79,11 +84,15 @@ class Snapshots(Callback):
                 rendezvous().remove(_TIMING)
 
     @contextlib.contextmanager
-    def opened(self, name: str, identify: Callable[[], Identity]) -> Iterator[Store | None]:
-        """Gives rank 0 the store of one fit, which lasts as long as the block."""
+    def opened(
+        self, name: str, identify: Callable[[], Identity], data: object
+    ) -> Iterator[Store | None]:
+        """A collective. Gives rank 0 the store of one fit, which lasts as long as the block."""
         job, store = current_job(), None
+        contents = digest(describe_contents(data, self.folder))
         if world().rank == 0:
             names, details = identify()
+            details = {**details, "data's contents": contents}
             key = digest([os.path.abspath(self.folder), names, details])
             identity = Identity(names, {**details, "place in the script": str(_finished[key])})
             store = Store(self.folder, name, identity)
@@ -104,7 +113,7 @@ class Snapshots(Callback):
         if self._step is None:
             raise HvdRasaError("Snapshots needs a Keras model with a DistributedOptimizer.")
         self._checkpointer.begin_training(self._others)
-        self._micro_batches = synchronisers_of(self.model)[0].micro_batches
+        self._per_update = synchronisers_of(self.model)[0].batches_per_update
         resumed = self._checkpointer.resumed
         self._was_finished = bool(resumed and resumed.epoch >= self.params["epochs"])
         if self._was_finished:
@@ -116,10 +125,11 @@ class Snapshots(Callback):
         self._epoch, self._done, self._skipped = epoch, 0, 0
         if resumed := self._checkpointer.resumed:
             self._checkpointer.resume(self.params["epochs"])
-            self._skipped = resumed.step * self._micro_batches
+            self._skipped = resumed.step * self._per_update - self._state.carried
             if self._skipped:
                 self._pass_over(self._skipped)
         else:
+            self._state.carried = synchronisers_of(self.model)[0].pending
             self._consider()
         self._step.start_epoch(epoch, self._skipped)
 
@@ -128,7 +138,7 @@ class Snapshots(Callback):
         if self._done <= self._skipped:
             if self._done == self._skipped:
                 self._passing_over.close()
-        elif not any(self._done % each.micro_batches for each in synchronisers_of(self.model)):
+        elif (self._done + self._state.carried) % self._per_update == 0:
             rendezvous().run(_TIMING)
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
@@ -139,11 +149,12 @@ class Snapshots(Callback):
 
     def _consider(self) -> None:
         # A resumed run would know nothing of a stop, nor of gradients that wait for an update.
-        is_whole = all(each.is_between_updates for each in synchronisers_of(self.model))
+        is_whole = not any(each.pending for each in synchronisers_of(self.model))
         # With no batch left on some rank, Keras would have no logs there for the resumed epoch.
         is_last = self._done >= (self.params.get("steps") or math.inf)
         veto = bool(self.model.stop_training) or is_last or not is_whole
-        self._checkpointer.consider(self._epoch, self._done // self._micro_batches, veto=veto)
+        updates = (self._done + self._state.carried) // self._per_update
+        self._checkpointer.consider(self._epoch, updates, veto=veto)
 
     def _pass_over(self, batches: int) -> None:
         """Keras's loop goes through the batches that are done, and each is only read."""
@@ -166,7 +177,7 @@ def _reporter(folder: str) -> Callable[[], None]:
 
 
 class _FitState:
-    def __init__(self, model: keras.Model) -> None:
+    def __init__(self, model: keras.Model, step: KeyedStep) -> None:
         weights, synchronisers = keras_compat.weights_of(model), synchronisers_of(model)
         if not weights:
             raise HvdRasaError("Snapshots needs a built model. Give it an Input, or call it once.")
@@ -177,26 +188,23 @@ class _FitState:
         alike = weights + [variable for each in synchronisers for variable in each.state()]
         own = moving_statistics(model, synchronised_too=False)
         self._model, self._replica = model, ReplicaState(model, alike, own)
-        self._log = loss_logs_of(model).training
-        self.seed = 0
+        self._step, self.seed = step, 0
+        self.carried = 0  # The micro-batches that the epoch before left to this one's first update.
 
     def capture(self, epoch: int, step: int) -> Snapshot:
         arrays = self._replica.capture()
+        metadata = {"seed": self.seed, "carried": self.carried if step else 0}
         if step:  # A callback that watches the epoch's loss must see all of its batches.
-            state = MetricState(self._model, self._log)
-            everyones = world().allgather(
-                "adding up metrics", (state.values, self._log.table().sums)
-            )
-            values, losses = zip(*everyones)
-            arrays.update({f"metrics/{n}": np.sum(each, 0) for n, each in enumerate(zip(*values))})
-            arrays["losses"] = add_sums(losses)
-        return Snapshot(epoch, step, {"seed": self.seed}, arrays)
+            state = MetricState(self._model, self._model.train_step)
+            by_rank = world().allgather("adding up metrics", state.values)
+            metadata["whole batches"] = state.counted is Counted.WHOLE_BATCHES
+            for place, each in enumerate(zip(*by_rank)):
+                total = each[0] if metadata["whole batches"] else np.sum(each, 0)
+                arrays[f"metrics/{place}"] = total
+        return Snapshot(epoch, step, metadata, arrays)
 
     def restore(self, snapshot: Snapshot) -> None:
-        arrays = snapshot.arrays
-        self._replica.restore(arrays)
-        if "losses" in arrays:
-            values = [array for name, array in arrays.items() if name.startswith("metrics/")]
-            # Sums of all ranks count once. The others only note how many batches there were.
-            is_first = world().rank == 0
-            self._log.go_on_from(arrays["losses"] * is_first, [x * is_first for x in values])
+        self._replica.restore(snapshot.arrays)
+        values = [x for name, x in snapshot.arrays.items() if name.startswith("metrics/")]
+        if values and (world().rank == 0 or snapshot.metadata.get("whole batches")):
+            self._step.restore_metrics(values)  # Sums of all ranks count once.

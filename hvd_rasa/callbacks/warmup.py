@@ -19,7 +19,7 @@ class Updater(Protocol):
 
     optimizer: keras.optimizers.Optimizer
     ramp: RateRamp
-    micro_batches: int
+    batches_per_update: int
     replicas: int
 
 
@@ -70,14 +70,14 @@ class LearningRateWarmup(Callback):
             )
         mine = (float(variable.numpy()), int(updater.optimizer.iterations.numpy()))
         rate, done = world().broadcast("starting the warm-up", mine)
-        updates = self._updates(updater.micro_batches)
+        updates = self._updates(updater.batches_per_update)
         scale = updater.replicas if self.scale is None else self.scale
         if done <= updates:
             # A resumed optimizer holds the rate of its last update, part of the way up.
             first = rate / (1 + (scale - 1) * (done - 1) / updates) if done else rate
             updater.ramp.start(updates, first, first * scale)
 
-    def _updates(self, micro_batches: int) -> int:
+    def _updates(self, batches_per_update: int) -> int:
         if self.warmup_updates is not None or not self.warmup_epochs:
             return self.warmup_updates or 0
         steps = world().allgather("counting batches", self.params.get("steps"))
@@ -85,4 +85,4 @@ class LearningRateWarmup(Callback):
             raise HvdRasaError(
                 "The length of an epoch is unknown: give LearningRateWarmup `warmup_updates`."
             )
-        return math.ceil(self.warmup_epochs * math.ceil(max(steps) / micro_batches))
+        return math.ceil(self.warmup_epochs * max(steps) / batches_per_update)

@@ -7,8 +7,9 @@ import tempfile
 from pathlib import Path
 from typing import Callable, Sequence
 
-from hvd_rasa.callbacks.base import Callback, pipeline_of
+from hvd_rasa.callbacks.base import Callback, Logs, pipeline_of
 from hvd_rasa.cluster.ranks import rank
+from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.keras_compat import keras
 from hvd_rasa.util.patching import replaced
 
@@ -25,6 +26,27 @@ class ModelCheckpoint(keras.callbacks.ModelCheckpoint):
             method = "save_weights" if self.save_weights_only else "save"
             with replaced(self.model, method, atomic(getattr(self.model, method))):
                 super()._save_model(*arguments, **options)
+
+
+class BestModelCheckpoint(ModelCheckpoint):
+    """Horovod's: keeps only the best model, in the `filepath` that the script gives it later."""
+
+    def __init__(
+        self,
+        monitor: str = "val_loss",
+        verbose: int = 0,
+        save_weights_only: bool = False,
+        mode: str = "auto",
+        save_freq: str | int = "epoch",
+    ) -> None:
+        accepted = "best.weights.h5" if save_weights_only else "best.keras"
+        super().__init__(accepted, monitor, verbose, True, save_weights_only, mode, save_freq)
+        self.filepath = None
+
+    def on_train_begin(self, logs: Logs = None) -> None:
+        if self.filepath is None:
+            raise HvdRasaError("Set the `filepath` of BestModelCheckpoint before training.")
+        super().on_train_begin(logs)
 
 
 class TensorBoard(keras.callbacks.TensorBoard):
@@ -48,7 +70,9 @@ def without_writers(
 
 def atomic(save: Callable[..., object]) -> Callable[..., None]:
     def save_and_move(filepath: str, *arguments: object, **options: object) -> None:
-        if "://" in str(filepath):  # An object store has no rename, and shows only whole files.
+        # An object store has no rename, and shows only whole files. Without `overwrite`, Keras
+        # must see what is there.
+        if "://" in str(filepath) or not options.get("overwrite", next(iter(arguments), True)):
             save(filepath, *arguments, **options)
             return
         target = Path(filepath)

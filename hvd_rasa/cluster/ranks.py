@@ -24,6 +24,11 @@ def init() -> None:
         _list_gpu_at_local_rank()
 
 
+def is_initialized() -> bool:
+    """Whether this process has joined the job."""
+    return world.cache_info().currsize > 0
+
+
 def shutdown() -> None:
     """For scripts written for Horovod. A rank leaves the job at exit, so nothing is left to do."""
 
@@ -48,6 +53,21 @@ def local_size() -> int:
     """The number of ranks on this process's node."""
     world()
     return current_job().node.size
+
+
+def cross_rank() -> int:
+    """This process's number among the ranks that have its local rank, of which a node has one."""
+    return _across_nodes().index(rank())
+
+
+def cross_size() -> int:
+    """The number of nodes that have a rank with this process's local rank."""
+    return len(_across_nodes())
+
+
+def _across_nodes() -> list[int]:
+    mine, nodes = local_rank(), [device.node for device in current_job().devices]
+    return [number for number, node in enumerate(nodes) if nodes[:number].count(node) == mine]
 
 
 @functools.lru_cache(maxsize=None)

@@ -5,14 +5,16 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from typing import Callable, Iterator, Sequence
+from typing import Callable, ContextManager, Iterator, Sequence
 
 import tensorflow as tf
 
 from hvd_rasa.cluster.backend import world_backend
 from hvd_rasa.cluster.ranks import size, world
+from hvd_rasa.data_parallel.collectives import sum_over_ranks
 from hvd_rasa.data_parallel.losses.weighting import micro_batch_weight
 from hvd_rasa.keras_compat import (
+    Moments,
     is_tracing_for_export,
     keras,
     layers_of,
@@ -46,21 +48,28 @@ def whole_batch_moments(
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """A collective. All ranks' mean and variance. `spread` is the sum of squares about `mean`."""
     add_up = _sum if size() > 1 else tf.identity
-    return _combined(add_up, tf.fill(mean.shape, count), mean, spread)
+    return _combined(add_up, tf.fill(mean.shape, count), mean, spread)[:2]
 
 
-@contextlib.contextmanager
-def normalising_locally(model: keras.Model, present: tf.Tensor) -> Iterator[None]:
+def normalising_together(model: keras.layers.Layer) -> ContextManager[None]:
+    """Meanwhile every batch norm is synchronised, whether it asks for that or not."""
+    return _using(functools.partial(_moments, _sum), _batch_norms(model) if size() > 1 else [])
+
+
+def normalising_locally(model: keras.Model, present: tf.Tensor) -> ContextManager[None]:
     """For a step that XLA compiles: no collective, and no statistics from rows not `present`."""
 
-    def moments(
-        inputs: tf.Tensor, axes: Sequence[int], mask: tf.Tensor | None
-    ) -> tuple[tf.Tensor, tf.Tensor]:
+    def moments(inputs: tf.Tensor, axes: Sequence[int], mask: tf.Tensor | None) -> list[tf.Tensor]:
         rows = tf.reshape(present, [-1] + [1] * (inputs.shape.rank - 2))
         return _moments(tf.identity, inputs, axes, rows if mask is None else rows & mask)
 
+    return _using(moments, _batch_norms(model))
+
+
+@contextlib.contextmanager
+def _using(moments: Moments, layers: Sequence[keras.layers.BatchNormalization]) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
-        for layer in _batch_norms(model):
+        for layer in layers:
             undo.enter_context(restoring_moments(layer))
             replace_moments(layer, moments)
         yield
@@ -106,7 +115,7 @@ def _moments(
     inputs: tf.Tensor,
     axes: Sequence[int],
     mask: tf.Tensor | None,
-) -> tuple[tf.Tensor, tf.Tensor]:
+) -> list[tf.Tensor]:
     shape = [1 if axis in axes else length for axis, length in enumerate(inputs.shape)]
     order = [*axes, *(axis for axis in range(len(shape)) if axis not in axes)]
 
@@ -116,13 +125,12 @@ def _moments(
 
     if mask is not None:
         mask = as_rows(tf.broadcast_to(tf.cast(mask, tf.bool)[..., None], tf.shape(inputs)))
-    mean, variance = _combined(add_up, *_local_moments(as_rows(inputs), mask))
-    return tf.reshape(mean, shape), tf.reshape(variance, shape)
+    return [tf.reshape(x, shape) for x in _combined(add_up, *_local_moments(as_rows(inputs), mask))]
 
 
 def _combined(
     add_up: Callable[[tf.Tensor], tf.Tensor], count: tf.Tensor, mean: tf.Tensor, spread: tf.Tensor
-) -> tuple[tf.Tensor, tf.Tensor]:
+) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
     # One collective carries the sums. In float64, squares about zero lose nothing that matters.
     dtype = mean.dtype
     count, mean, spread = (tf.cast(x, tf.float64) for x in (count, mean, spread))
@@ -130,7 +138,7 @@ def _combined(
     count, first, second = tf.split(add_up(sums), 3)
     mean = tf.math.divide_no_nan(first, count)
     variance = tf.maximum(tf.math.divide_no_nan(second, count) - tf.square(mean), 0)
-    return tf.cast(mean, dtype), tf.cast(variance, dtype)
+    return tf.cast(mean, dtype), tf.cast(variance, dtype), tf.cast(count, dtype)
 
 
 def _local_moments(
@@ -173,7 +181,7 @@ def _sum(mine: tf.Tensor) -> tf.Tensor:
             # whatever comes back here by this rank's weight.
             weight = tf.cast(micro_batch_weight().for_backward_pass(), values.dtype)
             part = tf.ensure_shape(tf.math.multiply_no_nan(upstream, weight), values.shape)
-            (everyones,) = world_backend().allreduce("in a batch norm's backward pass", part)
+            everyones = sum_over_ranks("in a batch norm's backward pass", part)
             return tf.math.divide_no_nan(everyones, weight)
 
         return world_backend().allreduce("in a batch norm's forward pass", values)[0], backward

@@ -15,6 +15,7 @@ from hvd_rasa.data_parallel.horovod_arguments import (
     Average,
     Max,
     Min,
+    Product,
     Sum,
     checked_op,
     ignore_tuning,
@@ -26,6 +27,7 @@ from hvd_rasa.util.arguments import invalid, whole_number
 
 T = TypeVar("T")
 _Backward = Callable[[tf.Tensor], tf.Tensor]
+_AFTER_GATHERING = {Min: tf.reduce_min, Max: tf.reduce_max, Product: tf.reduce_prod}
 
 
 @unconverted
@@ -39,22 +41,24 @@ def allreduce(
     postscale_factor: float = 1.0,
     compression: str = "none",
     **tuning: object,
-) -> tf.Tensor:
+) -> tf.Tensor | tf.IndexedSlices:
     """The mean of all ranks' `tensor`, or what `op` says. It has the same type and shape."""
     ignore_tuning("allreduce", tuning)
     if average is not None and op is not None:
         raise HvdRasaError("Give allreduce `op` or `average`, but not both.")
     by_default = Average if average is None or average else Sum
-    op = checked_op(by_default if op is None else op, Min, Max)
+    op = checked_op(by_default if op is None else op, *_AFTER_GATHERING)
     narrow = COMPRESSIONS[checked_compression(compression)]
+    if isinstance(tensor, tf.IndexedSlices) and tensor.dense_shape is None:
+        factor = prescale_factor * postscale_factor / (size() if checked_op(op) == Average else 1)
+        values = _scaled(allgather(tensor.values, name=name), factor)
+        return tf.IndexedSlices(values, allgather(tensor.indices, name=name))
     mine = _as_numbers("allreduce", tensor)
-    values = _scaled(_widened(mine), prescale_factor)
-    if op in (Min, Max):
-        total = (tf.reduce_min if op == Min else tf.reduce_max)(
-            allgather(values[None], name=name), 0
-        )
+    values = _scaled(widened(mine), prescale_factor)
+    if op in _AFTER_GATHERING:
+        total = _AFTER_GATHERING[op](allgather(values[None], name=name), 0)
     else:
-        total = sum_over_ranks(_label("allreduce", name, mine), values, narrow)
+        total = sum_over_ranks(label_of("allreduce", name, mine), values, narrow)
     return tf.cast(_scaled(total, postscale_factor, size() if op == Average else 1), mine.dtype)
 
 
@@ -85,7 +89,7 @@ def allgather(tensor: object, name: str | None = None, **tuning: object) -> tf.T
         mine = mine[None]
     if size() == 1:
         return mine
-    doing, backend = _label("allgather", name, mine), world_backend()
+    doing, backend = label_of("allgather", name, mine), world_backend()
 
     def count_rows(shape: np.ndarray) -> list[np.ndarray]:
         shapes = world().allgather(doing, shape.tolist())
@@ -107,7 +111,7 @@ def allgather(tensor: object, name: str | None = None, **tuning: object) -> tf.T
         (joined,) = backend.concatenate(doing, tf.reshape(values, [-1]))
         return tf.reshape(joined, tf.concat([bounds[-1:], tf.shape(values)[1:]], 0)), backward
 
-    result = tf.cast(gathered(_widened(mine)), mine.dtype)
+    result = tf.cast(gathered(widened(mine)), mine.dtype)
     return tf.ensure_shape(result, tf.TensorShape([None]).concatenate(mine.shape[1:]))
 
 
@@ -116,7 +120,7 @@ def broadcast_tensor(tensor: object, root_rank: int, name: str | None) -> tf.Ten
     root, mine = checked_root(root_rank), tf.convert_to_tensor(tensor)
     if size() == 1:
         return mine
-    doing = _label(f"broadcast from {root}", name, mine)
+    doing = label_of(f"broadcast from {root}", name, mine)
 
     @tf.custom_gradient
     def copied(values: tf.Tensor) -> tuple[tf.Tensor, _Backward]:
@@ -178,7 +182,7 @@ def _sum_back(doing: str, upstream: tf.Tensor) -> tf.Tensor:
     return sum_over_ranks(f"{doing}, going backward", tf.convert_to_tensor(upstream))
 
 
-def _label(operation: str, name: str | None, tensor: tf.Tensor) -> str:
+def label_of(operation: str, name: str | None, tensor: tf.Tensor) -> str:
     """A label is short and ASCII, and must have room left for the tensor's size."""
     return f"in {operation} of {tensor.dtype.name}" + (f" {ascii(name)[-30:]}" if name else "")
 
@@ -194,7 +198,7 @@ def _as_numbers(function: str, value: object) -> tf.Tensor:
     return tensor
 
 
-def _widened(tensor: tf.Tensor) -> tf.Tensor:
+def widened(tensor: tf.Tensor) -> tf.Tensor:
     """In a type that MPI and NCCL both have."""
     if tensor.dtype.is_floating:
         return tensor if tensor.dtype.size > 2 else tf.cast(tensor, tf.float32)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from typing import Callable, Iterable, Sequence
+from typing import Callable, Iterable, Iterator, Sequence
 
 import tensorflow as tf
 
@@ -13,17 +13,21 @@ from hvd_rasa.cluster.graph_calls import refuse_strategy
 from hvd_rasa.cluster.lockstep import Lockstep
 from hvd_rasa.cluster.ranks import world
 from hvd_rasa.data_parallel.horovod_arguments import Average, Sum, checked_op, ignore_tuning
-from hvd_rasa.data_parallel.losses.weighting import weighted
-from hvd_rasa.data_parallel.options import checked_options
+from hvd_rasa.data_parallel.input.shard import Sharding
+from hvd_rasa.data_parallel.input.source import compare_orders
+from hvd_rasa.data_parallel.losses.weighting import micro_batch_weight, weighted
+from hvd_rasa.data_parallel.options import COMPRESSIONS, checked_options
 from hvd_rasa.data_parallel.sharded_update.keras_adam import refuse_with_shards, require_shardable
 from hvd_rasa.data_parallel.synchroniser import ATTRIBUTE, Synchroniser, flush, synchroniser_of
+from hvd_rasa.data_parallel.tape import reduced_gradients, were_reduced
 from hvd_rasa.data_parallel.update import Hook
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.keras_compat import keras, unconverted
 from hvd_rasa.util.arguments import invalid
-from hvd_rasa.util.patching import Patch, attach, detach, install
+from hvd_rasa.util.patching import Patch, attach, detach, install, replaced
 
 _ADDED = ("apply", "apply_gradients", "flush", "gather_state", "after_reduction", ATTRIBUTE)
+_ADDED_IN_KERAS_2 = ("compute_gradients", "minimize")
 
 
 def DistributedOptimizer(
@@ -85,7 +89,7 @@ def DistributedOptimizer(
     if ranks is None:  # Keras's own `fit` runs on all ranks of the job.
         _extend_keras()
     synchroniser = Synchroniser(optimizer, options, ranks)
-    synchroniser.averages_by_default = average_aggregated_gradients is None
+    synchroniser.op, synchroniser.averages = checked_op(op), average_aggregated_gradients
     attach(inner, ATTRIBUTE, synchroniser)
     if after_reduction:  # Snapshots and callbacks' changes follow an optimizer's attributes.
         attach(inner, "after_reduction", after_reduction)
@@ -111,7 +115,7 @@ def undistribute(optimizer: keras.optimizers.Optimizer) -> None:
     if synchroniser := synchroniser_of(optimizer):
         inner = keras_compat.inner_optimizer(optimizer)
         for routed in (inner, synchroniser.optimizer):
-            for name in vars(routed).keys() & _ADDED:
+            for name in vars(routed).keys() & {*_ADDED, *_ADDED_IN_KERAS_2}:
                 detach(routed, name)
         detach(inner, keras_compat.build_method(inner))
 
@@ -154,7 +158,11 @@ def _route(optimizer: keras.optimizers.Optimizer, synchroniser: Synchroniser) ->
         if synchroniser.updating:  # A LossScaleOptimizer is calling the optimizer within it.
             plain_apply(grads, variables)
             return
+        if were_reduced(variables) and synchroniser.op == Sum and not synchroniser.gets_whole_batch:
+            # As in Horovod, they are not added up a second time.
+            grads = [g if g is None else tf.scalar_mul(1 / synchroniser.replicas, g) for g in grads]
         with contextlib.nullcontext() if weight is None else weighted(weight):
+            _require_one_meaning(synchroniser)
             synchroniser.add_micro_batch(grads, variables)
 
     @unconverted
@@ -171,9 +179,73 @@ def _route(optimizer: keras.optimizers.Optimizer, synchroniser: Synchroniser) ->
         apply([pair[0] for pair in pairs], [pair[1] for pair in pairs], weight=weight)
         return tf.no_op() if synchroniser.updating else optimizer.iterations
 
+    @unconverted
+    def end_epoch() -> None:
+        flush([synchroniser])
+        if Sharding.latest and synchroniser.is_worldwide and tf.executing_eagerly():
+            compare_orders()
+
     attach(optimizer, "apply", apply)
     attach(optimizer, "apply_gradients", apply_gradients)
-    attach(optimizer, "flush", unconverted(lambda: flush([synchroniser])))
+    attach(optimizer, "flush", end_epoch)
+    if synchroniser.is_worldwide and not keras_compat.KERAS_3:
+        _reduce_in_compute_gradients(optimizer, synchroniser)
+
+
+def _require_one_meaning(synchroniser: Synchroniser) -> None:
+    """A script that uses `shard` or gives a weight is not Horovod's, and wants the mean."""
+    is_ours = Sharding.latest or micro_batch_weight().depth
+    if synchroniser.micro_batches > 1 and synchroniser.averages is None and not is_ours:
+        raise HvdRasaError(
+            f"backward_passes_per_step={synchroniser.micro_batches} adds up the gradients in "
+            "Horovod, and averages them here. Give DistributedOptimizer "
+            "average_aggregated_gradients=False for Horovod's sum, or True for the mean."
+        )
+
+
+def _reduce_in_compute_gradients(
+    optimizer: keras.optimizers.Optimizer, synchroniser: Synchroniser
+) -> None:
+    """That is where Horovod reduces, so a script may clip what it returns."""
+    options = synchroniser.options
+
+    @contextlib.contextmanager
+    def unreduced() -> Iterator[None]:
+        """A LossScaleOptimizer asks the optimizer within it."""
+        inner, own = keras_compat.inner_optimizer(optimizer), keras_compat.own_gradients
+        with replaced(inner, "compute_gradients", own(inner)), replaced(
+            optimizer, "compute_gradients", own(optimizer)
+        ):
+            yield
+
+    @keras_compat.passing_on
+    def compute_gradients(
+        loss: object, var_list: object, tape: tf.GradientTape | None = None
+    ) -> list[tuple[object, ...]]:
+        with unreduced():
+            pairs = optimizer.compute_gradients(loss, var_list, tape=tape)
+        if synchroniser.gets_whole_batch:
+            return pairs
+        if synchroniser.micro_batches > 1:
+            raise HvdRasaError(
+                "With backward_passes_per_step above 1, compute_gradients has only a part of the "
+                "gradient. Call optimizer.minimize, and give DistributedOptimizer "
+                "after_reduction= for what you do to the gradients."
+            )
+        gradients, variables = zip(*pairs)
+        narrow = COMPRESSIONS[options.compression]
+        return list(
+            zip(reduced_gradients(gradients, variables, synchroniser.op, narrow), variables)
+        )
+
+    @keras_compat.passing_on
+    def minimize(*arguments: object, **keywords: object) -> object:
+        """Nothing sees these gradients, so the update alone reduces them."""
+        with unreduced():
+            return type(optimizer).minimize(optimizer, *arguments, **keywords)
+
+    attach(optimizer, "compute_gradients", compute_gradients)
+    attach(optimizer, "minimize", minimize)
 
 
 def _scale_loss_outside(

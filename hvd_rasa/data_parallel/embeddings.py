@@ -8,19 +8,21 @@ that each did so would drift apart.
 from __future__ import annotations
 
 import math
-from typing import NamedTuple, Sequence
+from typing import NamedTuple
 
 import tensorflow as tf
 
-from hvd_rasa.cluster.backend import MpiBackend
+from hvd_rasa.cluster.backend import Backend, MpiBackend
+from hvd_rasa.cluster.job import current_job
 from hvd_rasa.keras_compat import keras, own_name
 
 LARGE = 1 << 20  # With fewer weights, the whole gradient is as quick as another collective.
 
 
-def is_large_embedding(variable: tf.Variable) -> bool:
-    name = own_name(variable)
-    return name == "embeddings" and len(variable.shape) == 2 and math.prod(variable.shape) >= LARGE
+def may_travel_as_rows(variable: tf.Variable, backend: Backend) -> bool:
+    on_cpus = isinstance(backend, MpiBackend) and not any(x.gpu for x in current_job().devices)
+    is_table = own_name(variable) == "embeddings" and len(variable.shape) == 2
+    return on_cpus and is_table and math.prod(variable.shape) >= LARGE
 
 
 def only_adds_rows(optimizer: keras.optimizers.Optimizer) -> bool:
@@ -51,10 +53,6 @@ class Rows(NamedTuple):
             )
         values = tf.reshape(tf.cast(gradient.values, dtype), [-1, width])
         return cls(tf.cast(gradient.indices, tf.int64), values)
-
-    @classmethod
-    def sum(cls, parts: Sequence[Rows]) -> Rows:
-        return cls(*(tf.concat(list(column), 0) for column in zip(*parts)))
 
     def times(self, factor: tf.Tensor) -> Rows:
         """An empty batch may well give NaN, and its factor of 0 must leave nothing."""

@@ -7,7 +7,7 @@ from typing import Mapping
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.util.arguments import invalid
 
-Average, Sum, Min, Max = "Average", "Sum", "Min", "Max"
+Average, Sum, Min, Max, Product = "Average", "Sum", "Min", "Max", "Product"
 # These say how Horovod carries a tensor, and leave the result as it is.
 _WITHOUT_EFFECT = {
     *("name", "ignore_name_scope", "device_dense", "device_sparse", "sparse_as_dense"),

@@ -98,6 +98,10 @@ class Draws:
         self._key.assign(key)
         return installed(keyed_draws(self._next_seed, self._paused))
 
+    def new_key(self) -> tf.Tensor:
+        """For another `Draws`, after `keyed`. It shares no draw with this one."""
+        return tf.random.stateless_uniform([2], self._next_seed(), 0, 1 << 30, tf.int64)
+
     def _next_seed(self) -> tf.Tensor:
         return tf.cast(self._key.assign_add([0, 1]), tf.int32)  # XLA takes no other seed.
 

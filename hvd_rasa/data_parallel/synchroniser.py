@@ -15,19 +15,18 @@ import numpy as np
 import tensorflow as tf
 
 from hvd_rasa import keras_compat
-from hvd_rasa.cluster.backend import MpiBackend, backend_for, world_backend
+from hvd_rasa.cluster.backend import backend_for, world_backend
 from hvd_rasa.cluster.graph_calls import call_numpy, refuse_strategy, refuse_xla
 from hvd_rasa.cluster.group import Group
-from hvd_rasa.cluster.job import current_job
 from hvd_rasa.cluster.lockstep import Lockstep
 from hvd_rasa.cluster.ranks import world
 from hvd_rasa.data_parallel.accumulator import Accumulator, Sums, sums_of
 from hvd_rasa.data_parallel.agreement.drift import DriftGuard
 from hvd_rasa.data_parallel.agreement.rendezvous import rendezvous
 from hvd_rasa.data_parallel.compiled_update import CompiledUpdate
-from hvd_rasa.data_parallel.embeddings import Rows, is_large_embedding, only_adds_rows
+from hvd_rasa.data_parallel.embeddings import Rows, may_travel_as_rows, only_adds_rows
 from hvd_rasa.data_parallel.layout import Layout
-from hvd_rasa.data_parallel.losses.weighting import WeightedGradients, micro_batch_weight
+from hvd_rasa.data_parallel.losses.weighting import micro_batch_weight
 from hvd_rasa.data_parallel.options import COMPRESSIONS, Options
 from hvd_rasa.data_parallel.reduction import Reduction
 from hvd_rasa.data_parallel.sharded_update.block_adam import BlockAdam, Packing
@@ -81,13 +80,19 @@ class Synchroniser:
         self.ramp = self.plain.ramp
         self.number = 0  # Tells optimizers apart in collectives. 0 until first used.
         self.built_for: list[tf.Variable] = []
-        self.averages_by_default = True  # The user has not said how micro-batches combine.
+        # As they were given to `DistributedOptimizer`.
+        self.op = "Average"
+        self.averages: bool | None = None
+        # The batches that Keras's callbacks count in one update. On input from `shard`, it is 1.
+        self.batches_per_update = self.micro_batches
+        # While `fit` traces a step: whether its gradient is that of the whole batch already, and
+        # otherwise whether its micro-batch is the last of the update.
+        self.gets_whole_batch = False
+        self.gets_last: bool | tf.Tensor = False
         # Set it before the first update: it is traced at the end of the compiled one, and is told
         # whether that was applied.
         self.after_update: Callable[[tf.Tensor], object] | None = None
-        # If set, it gets each micro-batch and its variables, and no update is made.
-        self.dry_run: Callable[[WeightedGradients, Sequence[tf.Variable]], object] | None = None
-        self._is_worldwide, self._ranks = ranks is None, ranks or world()
+        self.is_worldwide, self._ranks = ranks is None, ranks or world()
         self._backend = world_backend() if ranks is None else backend_for(ranks)
         self.replicas = self._ranks.size
         self.skips = SkippedUpdates(self._ranks.rank == 0)
@@ -124,12 +129,10 @@ class Synchroniser:
         return self._ranks.size > 1 or self.micro_batches > 1
 
     @property
-    def is_between_updates(self) -> bool:
-        return (
-            self.micro_batches == 1
-            or not self.number
-            or not int(self._accumulator.micro_batches_done)
-        )
+    def pending(self) -> int:
+        """The micro-batches that wait for an update."""
+        has_any = self.micro_batches > 1 and self.number
+        return int(self._accumulator.micro_batches_done) if has_any else 0
 
     def add_micro_batch(
         self,
@@ -142,39 +145,43 @@ class Synchroniser:
         if self._ranks.size > 1 or self.options.shard_update:
             refuse_xla()
         self.prepare(variables)
-        part = micro_batch_weight().for_optimizer(gradients, variables)
-        if self.dry_run:
-            self.dry_run(part, variables)
-            return
-        if not (self.divides_batches or self.options.jit_compile or self._sharded):
-            # Dense, as on several ranks: Keras 3 squares a repeated row's parts one by one.
-            dense = [
-                g if g is None or self._takes_rows(v) else tf.convert_to_tensor(g)
-                for g, v in zip(gradients, variables)
-            ]
-            values = [g.values if isinstance(g, tf.IndexedSlices) else g for g in dense]
-            not_finite = self._is_not_finite([g for g in values if g is not None])
-            self._apply_if_finite(
-                not_finite, not_finite, part.weight, lambda: self.plain.apply(dense, variables, {})
-            )
+        is_whole, options = self.gets_whole_batch, self.options
+        weight = micro_batch_weight().for_optimizer(is_whole)
+        is_complete = is_whole or not self.divides_batches
+        if is_complete and not (options.jit_compile or options.shard_update):
+            self._apply_as_given(gradients, variables, weight)
             return
 
-        sums, present = sums_of(part, variables, self._layout)
-        accumulator = self._accumulator
-        accumulator.add(sums)
+        sums, present = sums_of(self._layout.arrange(gradients, variables), weight, self._layout)
 
-        def update() -> None:
+        def update(sums: Sums) -> None:
             self._announce(waiting=False)
-            self._update(
-                sums if self.micro_batches == 1 else accumulator.take(),
-                RankCounts(training=1),
-                present,
-            )
+            self._update(sums, RankCounts(training=1), present)
 
-        if self.micro_batches == 1:
-            update()
+        if is_whole or self.micro_batches == 1:
+            update(sums)
         else:
-            tf.cond(accumulator.count(is_last), update, lambda: None)
+            is_due = self._accumulator.add(sums, is_last | self.gets_last)
+            tf.cond(is_due, lambda: update(self._accumulator.take()), lambda: None)
+
+    def _apply_as_given(
+        self,
+        gradients: Sequence[tf.Tensor | None],
+        variables: Sequence[tf.Variable],
+        weight: tf.Tensor,
+    ) -> None:
+        if self._ranks.size > 1:
+            self._drift.before_update(self._compared())
+        # Dense, as after a reduction: Keras 3 squares a repeated row's parts one by one.
+        dense = [
+            g if g is None or self._takes_rows(v) else tf.convert_to_tensor(g)
+            for g, v in zip(gradients, variables)
+        ]
+        values = [g.values if isinstance(g, tf.IndexedSlices) else g for g in dense]
+        not_finite = self._is_not_finite([g for g in values if g is not None])
+        self._apply_if_finite(
+            not_finite, not_finite, weight, lambda: self.plain.apply(dense, variables, {})
+        )
 
     def apply_summed(self, gradient: tf.Tensor) -> None:
         """Updates at once, for a caller that accumulates by itself. An eager collective.
@@ -212,13 +219,16 @@ class Synchroniser:
         """What a snapshot between two updates must hold."""
         return [*keras_compat.optimizer_state(self.optimizer), self.ramp.line]
 
-    def gather_state(self) -> None:
-        """A collective. Afterwards, rank 0's optimizer holds all of its state."""
+    def gather_state(self, as_a_copy: bool = False) -> None:
+        """A collective. Afterwards, rank 0's optimizer holds all of its state.
+
+        Unless that is `as_a_copy`, the next update shares out what rank 0 then has.
+        """
         if self._sharded:
             if not tf.executing_eagerly():
                 raise HvdRasaError("Call optimizer.gather_state() outside tf.function.")
             self._ranks.barrier("gathering an optimizer's state")
-            self._sharded.gather_state()
+            self._sharded.gather_state(as_a_copy)
 
     def expect_same_weights(self) -> None:
         """Has the next update check that ranks start from the same weights."""
@@ -244,7 +254,7 @@ class Synchroniser:
                 self.optimizer, layout, self._ranks, bool(compression), self.skips
             )
         # The ranks of a subgroup may each have made any number of optimizers before.
-        self.number = next(_numbers) if self._is_worldwide else 1
+        self.number = next(_numbers) if self.is_worldwide else 1
         doing = f"summing the gradients of optimizer {self.number}"
         self._reduction = Reduction(self._backend, doing, layout, compression, options.sparse_rows)
 
@@ -252,11 +262,8 @@ class Synchroniser:
         options = self.options
         if options.jit_compile or options.shard_update or options.sparse_rows:
             return False
-        on_cpus = isinstance(self._backend, MpiBackend) and not any(
-            x.gpu for x in current_job().devices
-        )
         is_plain = self.micro_batches == 1 and options.compression == "none"
-        return on_cpus and is_plain and is_large_embedding(variable)
+        return is_plain and may_travel_as_rows(variable, self._backend)
 
     def _takes_rows(self, variable: tf.Variable) -> bool:
         """Whether the optimizer gets its gradient as rows. Most work on all rows anyway."""
@@ -268,27 +275,25 @@ class Synchroniser:
             self.after_update(applied)
 
     def _announce(self, waiting: bool) -> None:
-        if self._is_worldwide and self._ranks.size > 1:
+        if self.is_worldwide and self._ranks.size > 1:
             rendezvous().before_reduction(waiting)
 
     def _update(self, sums: Sums, signals: RankCounts, present: Sequence[bool]) -> RankCounts:
         """`present` marks the variables that are known, while tracing, to have a gradient."""
         reduction, sharded, dtype = self._reduction, self._sharded, self._layout.dtype
         is_compiled = self.options.jit_compile
-        rows = [each.values for parts in sums.rows for each in parts]
-        gradients = tf.nest.flatten([sums.buckets or sums.gradient, sums.quotient_gradients, rows])
+        gradients = [*(sums.buckets or [sums.gradient]), *(each.values for each in sums.rows)]
         # The compiled and the sharded update make their own checks.
         not_finite = False if is_compiled or sharded else self._is_not_finite(gradients)
         numbers = [
             tf.cast(x, dtype) for x in signals._replace(weight=sums.weight, not_finite=not_finite)
         ]
         parts = [sums.uses, tf.stack(numbers), self._rate.offer(self.optimizer, dtype)]
-        counts = [sum(tf.size(each.indices) for each in parts) for parts in sums.rows]
-        parts += [tf.cast(tf.reshape(counts, [-1]), dtype), *sums.quotient_sums]
+        parts.append(tf.cast(tf.reshape([tf.size(x.indices) for x in sums.rows], [-1]), dtype))
         metadata = tf.concat(parts, 0)
-        # A sum could overflow 16 bits, quotients would each send a gradient of their own, and rows
-        # travel apart. Then the totals go first, and each rank sends its part of the mean.
-        divides_first = bool(sums.quotient_sums or sharded or not reduction.is_plain)
+        # A sum could overflow 16 bits, and rows travel apart. Then the totals go first, and each
+        # rank sends its part of the mean.
+        divides_first = bool(sharded or not reduction.is_plain)
         if self._ranks.size > 1:
             self._drift.before_update(self._compared())
         if divides_first:
@@ -297,15 +302,13 @@ class Synchroniser:
             buckets = sums.buckets or self._layout.in_buckets(sums.gradient)
             gradient, metadata = reduction.overlapped(buckets, metadata)
             sums = sums._replace(gradient=gradient)
-        uses, totals, rates, row_counts, *quotient_sums = tf.split(
-            metadata, [part.shape[0] for part in parts]
-        )
+        uses, totals, rates, row_counts = tf.split(metadata, [part.shape[0] for part in parts])
         total = RankCounts(*tf.unstack(totals))
         self.stop_requested.assign(total.stopping > 0)
         self._rate.take(self.optimizer, rates)
 
         def apply_mean() -> None:
-            mean = sums.mean(total.weight, quotient_sums)
+            mean = sums.gradient / total.weight
             if sharded:
                 self.ramp.set_rate(self.optimizer)
                 sharded.apply(mean, uses, reduction)
@@ -314,8 +317,8 @@ class Synchroniser:
                 mean = reduction.of_gradient(mean)
             used = {place: uses[place] > 0 for place, known in enumerate(present) if not known}
             means = self._layout.split(mean)
-            for number, mine in enumerate(sums.mean_rows(total.weight, quotient_sums)):
-                place = self._layout.apart[number]
+            for number, place in enumerate(self._layout.apart):
+                mine = sums.rows[number].times(1 / total.weight)
                 means[place] = self._of_embedding(place, mine, row_counts[number])
             self.plain.apply(means, self._layout.variables, used)
 
@@ -325,7 +328,7 @@ class Synchroniser:
         if not is_compiled:
             self._apply_if_finite(total.not_finite > 0, not_finite, total.weight, apply_mean)
         elif divides_first:
-            mean = reduction.of_gradient(sums.mean(total.weight, quotient_sums))
+            mean = reduction.of_gradient(sums.gradient / total.weight)
             self._compiled.from_sums(mean, tf.sign(total.weight), uses)
         else:
             self._compiled.from_sums(sums.gradient, total.weight, uses)
@@ -375,12 +378,11 @@ class Synchroniser:
     def _compared(self) -> list[tf.Variable]:
         return [*self._layout.variables, self.optimizer.iterations]
 
-    def _flush_once(self, stopping: bool, waited: tf.Tensor) -> RankCounts:
+    def _flush_once(self, stopping: bool, waited: tf.Tensor, keeps: bool) -> RankCounts:
         self._announce(waiting=True)
+        sums = self._accumulator.zeros() if keeps else self._accumulator.take()
         signals = RankCounts(stopping=stopping, waited=waited)
-        return self._update(
-            self._accumulator.take(), signals, [False] * len(self._layout.variables)
-        )
+        return self._update(sums, signals, [False] * len(self._layout.variables))
 
     def _realign(self) -> None:
         """An update made in `flush` ran in another graph, which may have rounded differently."""
@@ -396,14 +398,19 @@ class Synchroniser:
             variable.assign(value)
 
 
-def flush(synchronisers: Sequence[Synchroniser], stopping: bool = False) -> None:
-    """Applies incomplete groups, and takes part in the others' updates until all ranks are here."""
+def flush(
+    synchronisers: Sequence[Synchroniser], stopping: bool = False, keeps: bool = False
+) -> None:
+    """Takes part in the others' updates until all ranks are here.
+
+    Micro-batches that wait for an update are applied too, unless it `keeps` them for the next.
+    """
     for synchroniser in synchronisers:
         if synchroniser.built_for:
             synchroniser.prepare(synchroniser.built_for)
     ranks = synchronisers[0]._ranks if synchronisers else world()
     if used := [s for s in synchronisers if s.number and s.divides_batches]:
-        _join(ranks, used, stopping)
+        _join(ranks, used, stopping, keeps)
     elif tf.executing_eagerly():
         ranks.barrier("flushing before any step (call optimizer.build(variables) first)")
     for synchroniser in synchronisers:
@@ -411,9 +418,9 @@ def flush(synchronisers: Sequence[Synchroniser], stopping: bool = False) -> None
             synchroniser.report_skips()
 
 
-def _join(ranks: Lockstep, used: Sequence[Synchroniser], stopping: bool) -> None:
+def _join(ranks: Lockstep, used: Sequence[Synchroniser], stopping: bool, keeps: bool) -> None:
     def one_round(going: tf.Tensor, waited: tf.Tensor, anyone_waited: tf.Tensor) -> list[tf.Tensor]:
-        totals = [synchroniser._flush_once(stopping, waited) for synchroniser in used]
+        totals = [synchroniser._flush_once(stopping, waited, keeps) for synchroniser in used]
         going = tf.reduce_any([total.training > 0 for total in totals])
         return [going, waited | going, totals[0].waited > 0]
 

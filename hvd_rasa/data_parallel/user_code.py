@@ -117,7 +117,7 @@ class _Walk:
         for code in _codes(function.__code__):
             literals = [_literal(value) for value in code.co_consts]
             self.lines.append(repr((code.co_code, code.co_names, literals)))
-        names = _names_in(function)
+        names = names_in(function)
         scopes, modules = [function.__globals__], set()
         for scope in scopes:  # It grows, so that `helpers.penalty` is found in `helpers`.
             for value in (scope[name] for name in names if name in scope):
@@ -155,7 +155,7 @@ def _attributes(thing: object) -> Iterator[object]:
     for kind in filter(is_users, type(thing).__mro__):
         for _, method in inspect.getmembers(kind, inspect.isfunction):
             if is_users(method):
-                wanted.update(_names_in(inspect.unwrap(method)))
+                wanted.update(names_in(inspect.unwrap(method)))
     for name, value in getattr(thing, "__dict__", {}).items():
         is_public = not (name.startswith("_") or name.endswith(_PASSING))
         if is_public or (name in wanted and name != "name"):
@@ -178,7 +178,7 @@ def _codes(code: CodeType) -> Iterator[CodeType]:
             yield from _codes(inner)
 
 
-def _names_in(function: FunctionType) -> list[str]:
+def names_in(function: FunctionType) -> list[str]:
     return list(dict.fromkeys(name for code in _codes(function.__code__) for name in code.co_names))
 
 

@@ -9,7 +9,7 @@ from typing import Callable
 import tensorflow as tf
 
 from hvd_rasa import keras_compat
-from hvd_rasa.callbacks import ExactMetrics, Progress, Snapshots
+from hvd_rasa.callbacks import ExactMetrics, MetricAverageCallback, Progress, Snapshots
 from hvd_rasa.callbacks.base import Callback, Logs
 from hvd_rasa.callbacks.writers import without_writers
 from hvd_rasa.cluster.graph_calls import refuse_strategy
@@ -19,16 +19,16 @@ from hvd_rasa.data_parallel.agreement.comparison import first_difference
 from hvd_rasa.data_parallel.batch_norm import synchronise_batch_norm
 from hvd_rasa.data_parallel.distributed_optimizer import DistributedOptimizer
 from hvd_rasa.data_parallel.input.shard import Sharding, epoch_sharding_of, sharding_of
-from hvd_rasa.data_parallel.losses.terms import has_stock_step
 from hvd_rasa.data_parallel.sharded_update.keras_adam import refuse_with_shards
 from hvd_rasa.data_parallel.synchroniser import synchronisers_of
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.keras_compat import keras, layers_of
 from hvd_rasa.keras_fit.identity import identity_of
+from hvd_rasa.keras_fit.shares import division_of, in_shares
 from hvd_rasa.keras_fit.together import KeepTogether
-from hvd_rasa.keras_fit.train_step import refuse_summed_loss, train_step_wrapper
+from hvd_rasa.keras_fit.train_step import step_wrapper
 from hvd_rasa.util.console import logger
-from hvd_rasa.util.patching import attach
+from hvd_rasa.util.patching import attach, replaced
 
 
 def distributed_fit(
@@ -43,24 +43,26 @@ def distributed_fit(
     if sharding:
         _refuse_batches_of_batches(model, call.arguments["x"])
         if synchronisers_of(model):
-            _warn_of_other_batch_size(model, sharding)
+            require_same_passes(model, sharding)
         elif size() > 1 or sharding.micro_batches > 1:
             is_distributed = _distribute_optimizer(model, sharding)
             if size() > 1 and not is_distributed:
                 call.arguments["callbacks"] = [*without_writers(given), _RequireOneModel()]
+    regroup(call, "validation_data", "validation_steps")
     if not (synchronisers := synchronisers_of(model)):
         return fit(*call.args, **call.kwargs)
     with model.distribute_strategy.scope() if _has_strategy(model) else contextlib.nullcontext():
         refuse_strategy()
-    if any(synchroniser.divides_batches for synchroniser in synchronisers):
-        refuse_summed_loss(model)
+    as_given, step = dict(call.arguments), step_wrapper(model)
+    regroup(call, "x", "steps_per_epoch")
+    division = division_of(call.arguments.get("x"))
 
     given = without_writers(given, backups_too=True)
     progress = [callback for callback in given if isinstance(callback, Progress)]
     if rank() > 0 or progress:
         call.arguments["verbose"] = 0
     for callback in progress:
-        attach(callback, "examples", train_step_wrapper(model).examples)
+        attach(callback, "examples", step.examples)
 
     snapshots = [callback for callback in given if isinstance(callback, Snapshots)][:1]
     if snapshots and any(each.options.shard_update for each in synchronisers):
@@ -70,17 +72,19 @@ def distributed_fit(
         model,
         others,
         _broadcast_when_built(model),
-        epoch_sharding_of(call.arguments.get("x")),
+        epoch_sharding_of(as_given.get("x")),
         call.arguments.get("initial_epoch", 0) if snapshots else None,
         _validation_of(call.arguments),
     )
     # Keras would add its own, but after the callback that saves and restores it.
     has_history = any(isinstance(callback, keras.callbacks.History) for callback in others)
     history = [] if has_history else [keras.callbacks.History()]
+    # Horovod's callback asks for the plain mean of the ranks' logs.
+    is_averaged = not division and any(isinstance(x, MetricAverageCallback) for x in others)
     # Epochs are closed and their metrics made exact before any other callback looks at them.
     call.arguments["callbacks"] = [
         together.first,
-        ExactMetrics(),
+        *([] if is_averaged else [ExactMetrics()]),
         *others,
         together,
         *history,
@@ -88,11 +92,16 @@ def distributed_fit(
     ]
     with contextlib.ExitStack() as stack:
         stack.callback(together.release)
+        stack.enter_context(step.given(division))
+        for synchroniser in synchronisers if division else ():
+            synchroniser.discard()  # What an earlier fit has left is of no batch of this one.
+            stack.enter_context(replaced(synchroniser, "batches_per_update", 1))
         for callback in snapshots:
             resuming = callback.around_fit(
                 model,
-                train_step_wrapper(model),
-                lambda: identity_of(model, call.arguments, others),
+                step,
+                lambda: identity_of(model, as_given, others),
+                [as_given.get(name) for name in ("x", "y", "sample_weight", "validation_data")],
                 [*others, *history],
             )
             if (epoch := stack.enter_context(resuming)) is not None:
@@ -105,13 +114,21 @@ def callbacks_in(call: inspect.BoundArguments) -> list[keras.callbacks.Callback]
     return tf.nest.flatten(getattr(given, "callbacks", given))
 
 
+def regroup(call: inspect.BoundArguments, data: str, steps: str) -> None:
+    """A collective, if the argument that is named `data` is from `shard`."""
+    if sharding_of(call.arguments.get(data)):
+        regrouped = in_shares(call.arguments[data], call.arguments.get(steps))
+        call.arguments[data], call.arguments[steps] = regrouped
+
+
 def _distribute_optimizer(model: keras.Model, sharding: Sharding) -> bool:
     """After `load_model` or another `compile`, each micro-batch would make an update of its own.
 
     Returns False if the user's own step or optimizer may be reducing the gradients already.
     """
     optimizer = getattr(model, "optimizer", None)
-    if not isinstance(optimizer, keras_compat.OPTIMIZER_TYPES) or not has_stock_step(model):
+    has_own_step = type(model).train_step is not keras.Model.train_step
+    if has_own_step or not isinstance(optimizer, keras_compat.OPTIMIZER_TYPES):
         return False
     kind = type(keras_compat.inner_optimizer(optimizer))
     if not all(base.__module__.startswith(("keras.", "hvd_rasa.")) for base in kind.__mro__[:2]):
@@ -125,14 +142,14 @@ def _distribute_optimizer(model: keras.Model, sharding: Sharding) -> bool:
     return True
 
 
-def _warn_of_other_batch_size(model: keras.Model, sharding: Sharding) -> None:
-    """It is no error, since a user may accumulate several of `shard`'s batches on purpose."""
-    passes = {synchroniser.micro_batches for synchroniser in synchronisers_of(model)}
-    if sharding.micro_batches not in passes and rank() == 0:
-        logger.warning(
-            f"backward_passes_per_step is {sharding.micro_batches} in shard() and {min(passes)} in "
-            "DistributedOptimizer, so an update does not cover global_batch_size examples"
-        )
+def require_same_passes(model: keras.Model, sharding: Sharding) -> None:
+    for synchroniser in synchronisers_of(model):
+        if synchroniser.micro_batches != sharding.micro_batches:
+            raise HvdRasaError(
+                f"backward_passes_per_step is {sharding.micro_batches} in shard() and "
+                f"{synchroniser.micro_batches} in DistributedOptimizer, so an update would not "
+                "cover global_batch_size examples. Give both the same."
+            )
 
 
 class _RequireOneModel(Callback):
@@ -181,7 +198,7 @@ def _has_strategy(model: keras.Model) -> bool:
 
 def _broadcast_when_built(model: keras.Model) -> bool:
     """If a rank has weights still to make, leaves the broadcast to the first step and says so."""
-    step = train_step_wrapper(model)
+    step = step_wrapper(model)
     unbuilt = not int(step.examples) and not all(layer.built for layer in layers_of(model))
     synchronise_batch_norm(model)
     if world().size == 1 or not any(world().allgather("starting to fit", unbuilt)):

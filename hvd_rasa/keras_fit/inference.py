@@ -18,17 +18,17 @@ from hvd_rasa.data_parallel.agreement.comparison import first_difference
 from hvd_rasa.data_parallel.collectives import allgather_object
 from hvd_rasa.data_parallel.input.shard import (
     Sharding,
-    compare_orders,
     in_order,
     sharding_of,
     stages_after_shard,
 )
-from hvd_rasa.data_parallel.losses.log import loss_logs_of
-from hvd_rasa.data_parallel.synchroniser import synchronisers_of
+from hvd_rasa.data_parallel.input.source import compare_orders
+from hvd_rasa.data_parallel.separability import Analysis, Kind, is_stock_layer
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.keras_compat import FINAL_LOGS, keras
-from hvd_rasa.keras_fit.fit import callbacks_in
-from hvd_rasa.keras_fit.train_step import log_test_steps
+from hvd_rasa.keras_fit.fit import callbacks_in, regroup
+from hvd_rasa.keras_fit.shares import division_of
+from hvd_rasa.keras_fit.train_step import step_wrapper
 
 _KEEPING_ORDER = ("Map", "ParallelMap", "Prefetch", "Options")
 
@@ -38,14 +38,13 @@ def evaluate(
 ) -> object:
     call = inspect.signature(stock).bind(model, *args, **kwargs)
     sharding = sharding_of(call.arguments.get("x"))
-    if sharding or synchronisers_of(model):
-        loss_logs_of(model).evaluation.clear(sharding.micro_batches if sharding else 1)
-        if size() > 1 or (sharding and sharding.micro_batches > 1):
-            log_test_steps(model)
     if not sharding:
         return stock(model, *args, **kwargs)
     given = callbacks_in(call)
+    regroup(call, "x", "steps")
     with contextlib.ExitStack() as stack:
+        if division := division_of(call.arguments["x"]):
+            stack.enter_context(step_wrapper(model, "test").given(division))
         if keras_compat.VALIDATING not in kwargs:
             _quieten(call)
             call.arguments["callbacks"] = [
@@ -53,12 +52,12 @@ def evaluate(
             ]
             stack.enter_context(in_order(call.arguments["x"]))
         elif any(isinstance(callback, ExactMetrics) for callback in given):
-            return stock(model, *args, **kwargs)  # It adds up the metrics when the epoch ends.
+            return stock(*call.args, **call.kwargs)  # It adds up the metrics when the epoch ends.
         combine_next_result(model)
         stack.callback(vars(model).pop, FINAL_LOGS, None)  # An error would leave it in place.
         result = stock(*call.args, **call.kwargs)
     if keras_compat.VALIDATING not in kwargs:
-        _check_agreement(model, sharding)
+        _check_agreement(model)
     return result
 
 
@@ -73,7 +72,8 @@ def predict(
     call.arguments["callbacks"] = without_writers(callbacks_in(call))
     with in_order(call.arguments["x"]):
         mine = stock(*call.args, **call.kwargs)
-    _check_agreement(model, sharding)
+    _check_agreement(model)
+    _require_separate_rows(model, call.arguments["x"], sharding)
     order = _order_of(tf.nest.flatten(mine), sharding)
     return tf.nest.map_structure(lambda x: _joined(allgather_object(x), order), mine)
 
@@ -83,14 +83,28 @@ def _quieten(call: inspect.BoundArguments) -> None:
         call.arguments["verbose"] = 0
 
 
-def _check_agreement(model: keras.Model, sharding: Sharding) -> None:
+def _check_agreement(model: keras.Model) -> None:
     """It comes last, since the first batch may build the model."""
-    compare_orders(sharding)
+    compare_orders()
     weights = model.trainable_variables if size() > 1 else []
     if difference := first_difference(world(), weights, (x.numpy() for x in weights)):
         raise HvdRasaError(
             f"Ranks would each answer with another model: {difference}. Call "
             "hvd_rasa.broadcast(model) after you build it or load its weights."
+        )
+
+
+def _require_separate_rows(model: keras.Model, data: tf.data.Dataset, sharding: Sharding) -> None:
+    def forward(tensors: list[object]) -> list[object]:
+        batch = tf.nest.pack_sequence_as(data.element_spec, tensors)
+        return tf.nest.flatten(type(model).predict_step(model, batch))
+
+    if size() == sharding.micro_batches == 1 or sharding.local_statistics or is_stock_layer(model):
+        return
+    if Kind.MIXED in Analysis(forward, tf.nest.flatten(data.element_spec), model).results:
+        raise HvdRasaError(
+            f"An output of {model.name} depends on the other examples of its batch, so predict "
+            "cannot divide a batch. Give it the whole data, without shard()."
         )
 
 

@@ -29,7 +29,12 @@ def load_model(
     known = {**{kind.__name__: kind for kind in kinds}, **(custom_objects or {})}
     model = keras.models.load_model(filepath, custom_objects=known)
     if getattr(model, "optimizer", None) is not None:
-        DistributedOptimizer(model.optimizer, backward_passes_per_step, compression)
+        DistributedOptimizer(
+            model.optimizer,
+            backward_passes_per_step,
+            compression,
+            average_aggregated_gradients=True,
+        )
         if size() > 1:  # Keras 3 saves the choice that "auto" made on one GPU.
             model.jit_compile = False
     return model

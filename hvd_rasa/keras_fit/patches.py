@@ -10,14 +10,14 @@ from hvd_rasa import keras_compat
 from hvd_rasa.callbacks.metrics import MetricState, combine_logs
 from hvd_rasa.cluster.ranks import size
 from hvd_rasa.data_parallel.agreement.rendezvous import rendezvous
-from hvd_rasa.data_parallel.input.shard import sharding_of
-from hvd_rasa.data_parallel.losses.log import loss_logs_of
+from hvd_rasa.data_parallel.input.shard import Sharding, sharding_of
 from hvd_rasa.data_parallel.synchroniser import synchronisers_of
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.keras_compat import keras
 from hvd_rasa.keras_fit.fit import distributed_fit
 from hvd_rasa.keras_fit.inference import evaluate, predict
-from hvd_rasa.keras_fit.train_step import train_step_wrapper
+from hvd_rasa.keras_fit.shares import Division
+from hvd_rasa.keras_fit.train_step import is_wrapped, step_wrapper
 from hvd_rasa.util.patching import Patch, install
 
 _COMBINING = "combining the logs of train_on_batch"
@@ -30,7 +30,8 @@ def extend_keras() -> None:
         "evaluate": evaluate,
         "predict": predict,
         "train_on_batch": _train_on_batch,
-        "make_train_function": _make_train_function,
+        "make_train_function": functools.partial(_make_function, "train"),
+        "make_test_function": functools.partial(_make_function, "test"),
         keras_compat.AUTO_JIT: _resolve_auto_jit_compile,
     }
     install(
@@ -40,12 +41,12 @@ def extend_keras() -> None:
     install(Patch(kind, "adapt", _adapt) for kind in layers if hasattr(kind, "adapt"))
 
 
-def _make_train_function(
-    stock: Callable[..., object], model: keras.Model, *args: object, **kwargs: object
+def _make_function(
+    phase: str, stock: Callable[..., object], model: keras.Model, force: bool = False
 ) -> object:
-    if synchronisers_of(model):
-        train_step_wrapper(model)
-    return stock(model, *args, **kwargs)
+    if is_wrapped(model, phase) or (phase == "train" and synchronisers_of(model)):
+        step_wrapper(model, phase).select_function(force)
+    return stock(model, force)
 
 
 def _resolve_auto_jit_compile(stock: Callable[..., bool], model: keras.Model) -> bool:
@@ -58,19 +59,22 @@ def _train_on_batch(
     stock: Callable[..., dict[str, object]], model: keras.Model, *args: object, **kwargs: object
 ) -> object:
     """Returns the figures of all ranks' batches together."""
-    if not synchronisers_of(model):
+    synchronisers = synchronisers_of(model)
+    if not any(each.divides_batches for each in synchronisers):
         return stock(model, *args, **kwargs)
     call = inspect.signature(stock).bind(model, *args, **kwargs)
-    log, as_dict = loss_logs_of(model).training, call.arguments.get("return_dict", False)
-    if call.arguments.get("reset_metrics", True):
-        log.clear(1)
-    if size() == 1:
-        return stock(model, *args, **kwargs)
+    as_dict, call.arguments["return_dict"] = call.arguments.get("return_dict", False), True
+    division = None
+    if sharding := Sharding.latest:
+        passes = synchronisers[0].micro_batches
+        division = Division(passes, sharding.local_statistics, is_piecemeal=True)
     # It stays on the agenda, for a rank that has run out of batches and waits in `flush`.
-    rendezvous().add(_COMBINING, lambda: combine_logs({}, {}))
-    call.arguments["return_dict"] = True
-    logs = dict(stock(*call.args, **call.kwargs))
-    rendezvous().run(_COMBINING, lambda: combine_logs(logs, {"": MetricState(model, log)}))
+    if size() > 1:
+        rendezvous().add(_COMBINING, lambda: combine_logs({}, {}))
+    with step_wrapper(model).given(division):
+        logs = dict(stock(*call.args, **call.kwargs))
+        states = {"": MetricState(model, model.train_step)} if size() > 1 else {}
+    rendezvous().run(_COMBINING, lambda: combine_logs(logs, states))
     return logs if as_dict else keras_compat.logs_in_order(model, logs)
 
 

@@ -12,21 +12,22 @@ from hvd_rasa.data_parallel.agreement.broadcasting import broadcast
 from hvd_rasa.data_parallel.agreement.changes import ChangeWatch, acts_on_batches, state_of
 from hvd_rasa.data_parallel.agreement.rendezvous import rendezvous
 from hvd_rasa.data_parallel.batch_norm import average_moving_statistics, synchronise_batch_norm
-from hvd_rasa.data_parallel.input.shard import Sharding, compare_orders
-from hvd_rasa.data_parallel.losses.log import loss_logs_of
+from hvd_rasa.data_parallel.input.shard import Sharding
+from hvd_rasa.data_parallel.input.source import compare_orders
 from hvd_rasa.data_parallel.synchroniser import flush, synchronisers_of
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.keras_compat import keras, share_restored_position, weights_of
-from hvd_rasa.keras_fit.train_step import train_step_wrapper
 
-_SHARING, _CHECKING = "sharing a callback's changes", "checking the loss"
+_SHARING, _GATHERING = "sharing a callback's changes", "gathering an optimizer's state"
 
 
 class _First(Callback):
     """Notes the state that the user's callbacks find, and ends an epoch's training."""
 
-    def __init__(self, watch: ChangeWatch, hooks: dict[str, bool]) -> None:
+    def __init__(self, watch: ChangeWatch, hooks: dict[str, bool], may_save: bool) -> None:
+        """`may_save` says whether any rank has callbacks, which may then save the optimizer."""
         super().__init__()
+        self._may_save = may_save
         self._watch, self._hooks = watch, hooks
         self._is_training = False
 
@@ -35,7 +36,6 @@ class _First(Callback):
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         self._is_training = True
-        loss_logs_of(self.model).training.clear(synchronisers_of(self.model)[0].micro_batches)
         self._watch.remember()
 
     def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
@@ -43,6 +43,7 @@ class _First(Callback):
             self._watch.remember(each_batch=True)
 
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
+        rendezvous().run(_GATHERING)
         if self._hooks["end"]:
             if batch == 0:  # The first step may have made variables.
                 self._watch.refresh()
@@ -52,7 +53,7 @@ class _First(Callback):
         """Validation need not run on every rank, so the epoch's collectives come before it."""
         if self._is_training:
             self._is_training = False
-            flush(synchronisers_of(self.model), bool(self.model.stop_training))
+            self._end_updates()
             if world().size > 1:
                 average_moving_statistics(self.model)
             self._watch.remember()
@@ -61,9 +62,23 @@ class _First(Callback):
         self.on_test_begin()
 
     def on_train_end(self, logs: Logs = None) -> None:
-        for synchroniser in synchronisers_of(self.model):
-            synchroniser.gather_state()
+        self.gather_state(as_a_copy=False)
         self._watch.remember()
+
+    def gather_state(self, as_a_copy: bool = True) -> None:
+        for synchroniser in synchronisers_of(self.model):
+            synchroniser.gather_state(as_a_copy)
+
+    def _end_updates(self) -> None:
+        """As in Horovod, micro-batches wait for the next epoch's, if all ranks have as many."""
+        synchronisers, stopping = synchronisers_of(self.model), bool(self.model.stop_training)
+        flush(synchronisers, stopping, keeps=True)
+        if any(each.batches_per_update > 1 for each in synchronisers):
+            pending = tuple(each.pending for each in synchronisers)
+            if len(set(world().allgather("ending an epoch", pending))) > 1:
+                flush(synchronisers, stopping)
+        if self._may_save:
+            self.gather_state()
 
 
 class KeepTogether(Callback):
@@ -83,30 +98,32 @@ class KeepTogether(Callback):
         self._broadcast_later, self._sharding = broadcast_later, sharding
         self._first_epoch = first_epoch
         self._epoch_offset: int | None = None
+        self._is_first_batch = sharding is not None
         self._synchronisers = synchronisers_of(model)
-        self._check = train_step_wrapper(model).check
         optimizers = [synchroniser.optimizer for synchroniser in self._synchronisers]
         ranks = world()
         self._watch = ChangeWatch(ranks, lambda: state_of(model, optimizers), watches=bool(users))
         mine = {when: ranks.size > 1 and acts_on_batches(users, when) for when in ("begin", "end")}
-        self.first = _First(self._watch, mine)
-        hooks, validations = zip(*ranks.allgather("starting to fit", (mine, validation)))
+        saves = (bool(users), _may_save_after_a_batch(users))
+        hooks, validations, saving = zip(
+            *ranks.allgather("starting to fit", (mine, validation, saves))
+        )
+        may_save, self._saves_batches = map(any, zip(*saving))
+        self.first = _First(self._watch, mine, may_save)
         self._meets = {when: any(theirs[when] for theirs in hooks) for when in mine}
         self._all_validate = len(set(validations)) == 1
 
     def release(self) -> None:
         """Call it when `fit` has ended, in any way."""
-        for doing in (_SHARING, _CHECKING):
+        for doing in (_SHARING, _GATHERING):
             rendezvous().remove(doing)
         if self._sharding:
             self._sharding.release()
 
     def on_train_begin(self, logs: Logs = None) -> None:
         ranks = world()
-        divides = any(synchroniser.divides_batches for synchroniser in self._synchronisers)
-        if divides and any(ranks.allgather("starting to fit", self._check.is_due)):
-            self._check.want_rows()
-            rendezvous().add(_CHECKING, self._check_loss)
+        if self._saves_batches and any(x.options.shard_update for x in self._synchronisers):
+            rendezvous().add(_GATHERING, self.first.gather_state)
         if ranks.size == 1:
             return
         ranks.require_same("starting to fit", epochs=self.params["epochs"])
@@ -145,7 +162,9 @@ class KeepTogether(Callback):
         if self._meets["end"]:
             self._watch.compare()
             rendezvous().run(_SHARING)
-        rendezvous().run(_CHECKING)
+        if self._is_first_batch:  # Otherwise a whole epoch would pass before the error.
+            self._is_first_batch = False
+            compare_orders()
         if world().size > 1 and any(each.stop_requested.numpy() for each in self._synchronisers):
             self.model.stop_training = True
 
@@ -156,7 +175,7 @@ class KeepTogether(Callback):
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         self._share()
-        compare_orders(self._sharding)
+        compare_orders()
 
     def on_train_end(self, logs: Logs = None) -> None:
         """Early stopping may have restored the best weights on one rank only."""
@@ -168,6 +187,7 @@ class KeepTogether(Callback):
         self._watch.compare()
         self.model.stop_training = self._watch.share(bool(self.model.stop_training))
 
-    def _check_loss(self) -> None:
-        rendezvous().remove(_CHECKING)
-        self._check.run()
+
+def _may_save_after_a_batch(callbacks: Sequence[keras.callbacks.Callback]) -> bool:
+    frequencies = [getattr(callback, "save_freq", "epoch") for callback in callbacks]
+    return acts_on_batches(callbacks, "end") or any(x and x != "epoch" for x in frequencies)

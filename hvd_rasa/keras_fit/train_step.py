@@ -1,208 +1,328 @@
-"""Stands in for a model's training and test steps, to tell what each loss is the mean of."""
+"""Stands in for a model's training or test step, and runs it in one of three ways.
+
+- On a script's own batches, as it is. Ranks then count alike, as they do in Horovod.
+- On shares from `shard`, once for each micro-batch, if that is proven to add up to the whole
+  batch's result. Ranks meet only for the update.
+- Otherwise once, on the whole batch: see `replicated.py`.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import random
-from typing import Callable, Iterator, Sequence
+from typing import Any, Callable, ContextManager, Iterator, Sequence
 
+import numpy as np
 import tensorflow as tf
 
 from hvd_rasa import keras_compat
-from hvd_rasa.callbacks.metrics import metric_variables
+from hvd_rasa.callbacks.metrics import Counted, metric_variables
 from hvd_rasa.cluster.graph_calls import await_batch
 from hvd_rasa.cluster.ranks import rank, size
-from hvd_rasa.data_parallel.batch_norm import keeping_statistics_if
-from hvd_rasa.data_parallel.losses.log import LossLog, loss_logs_of
-from hvd_rasa.data_parallel.losses.terms import MEANS, LossTerms, Term, has_stock_step
+from hvd_rasa.data_parallel.batch_norm import keeping_statistics_if, moving_statistics
+from hvd_rasa.data_parallel.collectives import sum_over_ranks
 from hvd_rasa.data_parallel.losses.weighting import micro_batch_weight
 from hvd_rasa.data_parallel.placement import on_host
 from hvd_rasa.data_parallel.randomness import Draws, key_of
+from hvd_rasa.data_parallel.separability import Analysis, Kind, is_all_stock
 from hvd_rasa.data_parallel.synchroniser import synchronisers_of
 from hvd_rasa.errors import HvdRasaError
-from hvd_rasa.keras_compat import keras, tf_variable, unconverted, variable_key
-from hvd_rasa.keras_fit.denominators import Denominators
-from hvd_rasa.keras_fit.loss_check import LossCheck
-from hvd_rasa.util.patching import attach
+from hvd_rasa.keras_compat import keras, layers_of, passing_on, tf_variable
+from hvd_rasa.keras_fit import rows as batches
+from hvd_rasa.keras_fit.replicated import Replicated, given_whole_gradients, one_pass
+from hvd_rasa.keras_fit.shares import Division
+from hvd_rasa.util.patching import attach, installed, replaced
+
+Logs = Any
+# The weight of a micro-batch whose positions are all masked. Its rows still feed synchronised batch
+# norm, and its regularisers still act, so it must not be zero.
+_NEARLY_NOTHING = 1e-9
 
 
-class TrainStepWrapper:
-    """Stands in for one model's `train_step`."""
-
-    def __init__(self, model: keras.Model) -> None:
-        self._model = model
-        self._train_step = model.train_step
-        self._is_stock = "train_step" not in vars(model)
-        self._log = loss_logs_of(model).training
+class StepWrapper:
+    def __init__(self, model: keras.Model, phase: str) -> None:
+        """`phase` is "train" or "test"."""
+        self._model, self._is_training = model, phase == "train"
+        self._function_name, self._step = f"{phase}_function", getattr(model, f"{phase}_step")
+        stock = getattr(keras.Model, f"{phase}_step")
+        has_own_logs = type(model).compute_metrics is not keras.Model.compute_metrics
+        self._is_stock = getattr(self._step, "__func__", None) is stock and not has_own_logs
         self.examples = tf.Variable(0, dtype=tf.int64, trainable=False)
         # For a model that only makes its weights when it first sees data.
         self.once_built: Callable[[], None] | None = None
-        tallies = [self.examples, self._log.rows, self._log.returned.rows]
-        self.check = LossCheck(model, self._weighted_step, tallies)
-        # Noise that an optimizer adds to the weights must not differ between ranks.
-        self._draws = Draws(lambda: any(each.updating for each in synchronisers_of(model)))
-        self._is_keyed = size() > 1  # Ranks that share a seed must not share their dropout.
-        self._seed = random.getrandbits(30) if self._is_keyed else 0
+        self.earlier_metrics: Sequence[np.ndarray] = ()
+        self._division: Division | None = None
+        self._is_compiled = False
+        # The model's traced functions, by what they were traced for.
+        self._selected: object = (None, False)
+        self._functions: dict[object, object] = {}
+        self._ways: dict[Division, Kind | Replicated] = {}
+        self._draws = Draws(self._draws_are_paused)
+        self._must_repeat, self._seed = False, random.getrandbits(30) if size() > 1 else 0
         with on_host(size()):
             self._position = tf.Variable([0, 0], dtype=tf.int64, trainable=False)
         self.start_epoch(0, 0)
 
+    @property
+    def counted(self) -> Counted:
+        """What this rank's metrics hold."""
+        if self._division is None:
+            return Counted.OWN_BATCHES
+        is_whole = isinstance(self._ways.get(self._division), Replicated)
+        return Counted.WHOLE_BATCHES if is_whole else Counted.SHARES
+
     @contextlib.contextmanager
-    def keyed(self, seed: int) -> Iterator[None]:
-        """Meanwhile, randomness is a function of `seed`, the rank, the epoch and the batch."""
-        was_keyed, self._is_keyed, self._seed = self._is_keyed, True, seed
-        if not was_keyed:
-            self._model.train_function = None
-        try:
+    def given(self, division: Division | None) -> Iterator[None]:
+        """Meanwhile the steps get shares that are so divided, or with None, a script's batches."""
+        model = self._model
+        # XLA takes no collective and no loop over parts of a batch, so it gets each pass apart.
+        by_pass = bool(division and model.jit_compile and (size() == 1 or not self._is_training))
+        plain = keras_compat.without_xla(model) if by_pass else contextlib.nullcontext()
+        with replaced(self, "_division", division), replaced(self, "_is_compiled", by_pass), plain:
             yield
-        finally:
-            if not was_keyed:
-                self._is_keyed, self._model.train_function = False, None
+
+    def keyed(self, seed: int) -> ContextManager[None]:
+        """Meanwhile, randomness is a function of `seed`, the rank, the epoch and the batch."""
+        self._seed = seed
+        return replaced(self, "_must_repeat", True)
+
+    def select_function(self, afresh: bool) -> None:
+        """Before Keras makes its function: puts in place any that it made for this input."""
+        current = None if afresh else getattr(self._model, self._function_name)
+        if current is None:  # As after `compile`.
+            self._functions, self._ways = {}, {}
+        self._functions[self._selected] = current
+        self._selected = (self._division, self._must_repeat)
+        attach(self._model, self._function_name, self._functions.get(self._selected))
 
     def start_epoch(self, epoch: int, batch: int) -> None:
         self._position.assign([key_of(self._seed, rank(), epoch)[0], batch])
 
-    def train_step(self, data: object) -> object:
-        if self.once_built:
-            once_built, self.once_built = self.once_built, None
+    def restore_metrics(self, values: Sequence[np.ndarray], adding: bool = False) -> None:
+        """For a resumed epoch. If Keras has yet to make the variables, the first step does this."""
+        variables = metric_variables(self._model)
+        fits = [tuple(x.shape) for x in variables] == [x.shape for x in values]
+        self.earlier_metrics = () if fits else values
+        for variable, value in zip(variables, values) if fits else ():
+            (variable.assign_add if adding else variable.assign)(value)
+
+    @passing_on
+    def run(self, data: object) -> Logs:
+        division = self._division
+        if division is None and not self._is_training:
+            return self._call(data)
+        if self.once_built or (division and division not in self._ways):
             self._build(data)
-            with tf.init_scope():
-                once_built()
         if size() > 1:
             await_batch(data)
-        if not self._is_keyed:
-            return self._weighted_step(data)
+        if division and division.is_endless:
+            data = _unless_all_are_empty(data)
+        self.examples.assign_add(tf.cast(batches.count_rows(data), tf.int64))
+        way = self._way(data, division) if division else None
+        with self._keyed_draws(is_replicated=isinstance(way, Replicated)):
+            if isinstance(way, Replicated):
+                whole = batches.allgather_rows(data)
+                with way.running():
+                    logs = self._call(whole)
+            elif division:
+                logs = self._on_share(data, division, way is Kind.QUOTIENT)
+            else:
+                logs = self._on_own_batch(data)
+        if self.earlier_metrics:
+            is_late = tf.executing_eagerly()  # A graph has not run yet.
+            with tf.init_scope():
+                self.restore_metrics(self.earlier_metrics, adding=is_late)
+        return logs
+
+    def _call(self, data: object) -> Logs:
+        return keras_compat.as_keras_calls(self._step)(data)
+
+    def _draws_are_paused(self) -> bool:
+        """An optimizer's noise is alike on all ranks, and a divided call has its own key."""
+        is_dividing = any(isinstance(x, Replicated) and x.is_dividing for x in self._ways.values())
+        return is_dividing or any(each.updating for each in synchronisers_of(self._model))
+
+    def _keyed_draws(self, is_replicated: bool) -> ContextManager[None]:
+        """Ranks that share a seed must not share their dropout. A replicated step sees to that."""
+        if not (is_replicated or self._must_repeat or (size() > 1 and self._is_training)):
+            return contextlib.nullcontext()
         with on_host(size()):
             position = self._position.assign_add([0, 1])
             key = tf.random.stateless_uniform([2], position, 0, 1 << 30, tf.int64)
-        with self._draws.keyed(key):
-            return self._weighted_step(data)
-
-    def _weighted_step(self, data: object) -> object:
-        model, examples = self._model, _count_examples(data)
-        self.examples.assign_add(examples)
-        with micro_batch_weight().of(examples), keeping_statistics_if(tf.equal(examples, 0), model):
-            if not _divides_batches(model):
-                return self._train_step(data)
-            terms = _terms_for(model, data, self._log)
-            with terms.collecting(), Denominators(model, terms).applied():
-                logs = _run_keeping_metrics_if_empty(model, self._train_step, data)
-        if not (self._is_stock and has_stock_step(model)):
-            self._log.returned.note(logs, examples)
-        if not self._is_certain(terms.terms):
-            self.check.keep(data)
-        return logs
-
-    @unconverted
-    def _is_certain(self, terms: Sequence[Term]) -> bool:
-        """Whether all of the loss is Keras's own, so that its denominators are known."""
-        return (
-            self._is_stock
-            and has_stock_step(self._model)
-            and all(term.is_certain for term in terms)
-            and not keras_compat.losses_of_last_call(self._model)
-        )
+        keyed = self._draws.keyed(key)
+        return contextlib.nullcontext() if is_replicated and not self._must_repeat else keyed
 
     def _build(self, data: object) -> None:
-        if tf.executing_eagerly():
-            if type(self._model).call is not keras.Model.call:
-                self._model(data[0] if isinstance(data, tuple) else data, training=False)
-            return
-        spec = tf.nest.map_structure(lambda x: x if x is None else tf.type_spec_from_value(x), data)
-        with tf.init_scope():  # Tracing makes the weights, and runs nothing.
-            tf.function(self._train_step).get_concrete_function(spec)
+        """Tracing makes the weights, and runs nothing."""
+        model, once_built, self.once_built = self._model, self.once_built, None
+        if not all(layer.built for layer in layers_of(model)):
+            spec = tf.nest.map_structure(lambda x: x if x is None else _spec_of(x), data)
+            step = tf.function(passing_on(lambda batch: self._call(batch)))
+            try:
+                with keras_compat.keeping_losses(model), given_whole_gradients(model):
+                    step.get_concrete_function(spec)
+            except Exception:
+                if not tf.executing_eagerly():
+                    raise
+                if type(model).call is not keras.Model.call:  # The step needs eager tensors.
+                    model(data[0] if isinstance(data, tuple) else data, training=False)
+        if once_built:
+            with tf.init_scope():
+                once_built()
 
+    def _way(self, data: object, division: Division) -> Kind | Replicated:
+        """The kind of the loss, if the step may run on each micro-batch."""
+        if division not in self._ways:
+            kind = self._kind_of_loss(data, division) if self._is_stock else Kind.UNKNOWN
+            if kind in (Kind.MEAN, Kind.QUOTIENT):
+                self._ways[division] = kind
+            elif division.is_piecemeal and division.micro_batches > 1:
+                raise HvdRasaError(
+                    "This model's step, loss or metrics need the whole batch, and train_on_batch "
+                    "gets one micro-batch at a time. Use fit, or backward_passes_per_step=1."
+                )
+            else:
+                self._ways[division] = Replicated(self._model, division, self._draws)
+        return self._ways[division]
 
-def train_step_wrapper(model: keras.Model) -> TrainStepWrapper:
-    step = getattr(model.train_step, "__self__", None)
-    if not isinstance(step, TrainStepWrapper):
-        step = TrainStepWrapper(model)
-        attach(model, "train_step", step.train_step)
-        model.train_function = None
-    return step
+    def _kind_of_loss(self, data: object, division: Division) -> Kind:
+        model = self._model
+        is_dense = not any(isinstance(x, tf.RaggedTensor) for x in tf.nest.flatten(data))
+        if is_dense and is_all_stock(model):
+            return Kind.QUOTIENT  # The step will show whether it has a mask.
 
+        def forward(tensors: list[object]) -> list[object]:
+            batch = tf.nest.pack_sequence_as(data, tensors)
+            x, y, weights = keras.utils.unpack_x_y_sample_weight(batch)
+            outputs = model(x, training=self._is_training)
+            loss = keras_compat.loss_of(model, x, y, outputs, weights, training=self._is_training)
+            model.compute_metrics(x, y, outputs, weights)
+            return [loss]
 
-class _LoggedTestStep:
-    def __init__(self, model: keras.Model) -> None:
-        self._model, self._test_step = model, model.test_step
-        self._is_stock = getattr(model.test_step, "__func__", None) is keras.Model.test_step
-        self._log = loss_logs_of(model).evaluation
+        analysis = Analysis(forward, tf.nest.flatten(data), model, division.local_statistics)
+        return analysis.results[0] if analysis.effects is Kind.FREE else Kind.UNKNOWN
 
-    def test_step(self, data: object) -> object:
-        with _terms_for(self._model, data, self._log).collecting():
-            logs = _run_keeping_metrics_if_empty(self._model, self._test_step, data)
-        if not self._is_stock:
-            self._log.returned.note(logs, _count_examples(data))
+    def _on_own_batch(self, data: object) -> Logs:
+        empty = tf.equal(batches.count_rows(data), 0)
+        # This opens no `weighted` block, since the script has not said what it wants.
+        micro_batch_weight().variable.assign(tf.cast(~empty, tf.float32))
+        with keeping_statistics_if(empty, self._model), _keeping_metrics_if(empty, self._model):
+            logs = self._call(data)
+        micro_batch_weight().variable.assign(1.0)
         return logs
 
+    def _on_share(self, share: object, division: Division, is_quotient: bool) -> Logs:
+        model, rows = self._model, batches.count_rows(share)
+        share, trackers = batches.with_a_row(share), keras_compat.loss_trackers(model)
+        by_examples: dict[int, bool] = {}
+        weighed: list[keras_compat.LossValues] = []
 
-def log_test_steps(model: keras.Model) -> None:
-    if not isinstance(getattr(model.test_step, "__self__", None), _LoggedTestStep):
-        attach(model, "test_step", _LoggedTestStep(model).test_step)
-        model.test_function = None
+        @passing_on
+        def micro_batch(data: object, rows: tf.Tensor, is_last: tf.Tensor) -> tf.Tensor:
+            """Returns each logged loss times the weight, and then the weight."""
+            losses, weight = [tf.zeros([])] * len(trackers), micro_batch_weight().variable
+            weighed.clear()
+
+            def weigh(loss: keras_compat.LossValues) -> None:
+                if loss.has_own_denominator and not weighed:  # Keras 2's metrics come here too.
+                    weighed.append(loss)
+                    count = tf.maximum(loss.denominator(), _NEARLY_NOTHING)
+                    weight.assign(count * tf.cast(rows > 0, tf.float32))
+
+            def track(place: int, value: tf.Tensor, sample_weight: object = None) -> None:
+                losses[place], by_examples[place] = value, sample_weight is not None
+
+            with contextlib.ExitStack() as stack:
+                stack.enter_context(one_pass(model, rows, division))
+                stack.enter_context(_keeping_metrics_if(tf.equal(rows, 0), model))
+                if is_quotient:
+                    stack.enter_context(installed([keras_compat.watching_reductions(weigh)]))
+                for place, tracker in enumerate(trackers):
+                    update = functools.partial(track, place)
+                    stack.enter_context(replaced(tracker, "update_state", update))
+                for synchroniser in synchronisers_of(model):
+                    stack.enter_context(replaced(synchroniser, "gets_last", is_last))
+                self._call(data)
+                values = [tf.reshape(tf.cast(x, tf.float32), []) for x in (*losses, 1)]
+                return tf.math.multiply_no_nan(values, weight.read_value())
+
+        if self._is_compiled:
+            micro_batch = tf.function(micro_batch, jit_compile=True)
+        if division.is_piecemeal or division.micro_batches == 1:
+            sums = micro_batch(share, rows, tf.constant(False))
+        else:
+            passes = tf.clip_by_value(self._most_rows(rows), 1, division.micro_batches)
+
+            def add(number: tf.Tensor, sums: tf.Tensor) -> list[tf.Tensor]:
+                start, length = batches.part_of(rows, passes, number)
+                data = batches.cut_or_filler(share, start, length)
+                return [number + 1, sums + micro_batch(data, length, number + 1 == passes)]
+
+            start = [0, tf.zeros([len(trackers) + 1])]
+            sums = tf.while_loop(lambda n, _: n < passes, add, start, parallel_iterations=1)[1]
+
+        # Keras logs a mean over whole batches, so each must be formed first, unless the mean of
+        # the shares is the same. `train_on_batch` has only one, and adds up the ranks afterwards.
+        counts = tf.cast(rows, tf.float32)
+        if division.is_piecemeal:
+            counts, by_examples = sums[-1], dict.fromkeys(by_examples, True)
+        elif weighed or not all(by_examples.values()):
+            totals = sum_over_ranks("adding up losses", tf.concat([sums, [counts]], 0))
+            sums, counts = totals[:-1], totals[-1]
+        for place, is_weighted in by_examples.items():
+            mean = tf.math.divide_no_nan(sums[place], sums[-1])
+            trackers[place].update_state(mean, sample_weight=counts if is_weighted else None)
+        return model.get_metrics_result()
+
+    def _most_rows(self, rows: tf.Tensor) -> tf.Tensor:
+        """With batch norm, all ranks must make as many passes as the one that has most rows."""
+        if not (self._is_training and moving_statistics(self._model)):
+            return rows
+        return tf.reduce_max(_rows_by_rank(rows))
 
 
-def refuse_summed_loss(model: keras.Model) -> None:
-    for loss in tf.nest.flatten(getattr(model, "loss", None)):
-        reduction = getattr(loss, "reduction", "auto")
-        if reduction not in MEANS:
-            raise HvdRasaError(
-                f"The loss has reduction={reduction!r}, but parts of a batch are combined as means "
-                "over their examples. Use the default reduction."
-            )
+def is_wrapped(model: keras.Model, phase: str) -> bool:
+    return isinstance(getattr(getattr(model, f"{phase}_step"), "__self__", None), StepWrapper)
 
 
-def _run_keeping_metrics_if_empty(
-    model: keras.Model, step: Callable[[object], object], data: object
-) -> object:
-    """Runs a step. A mean over an empty batch is NaN, which would stay in a metric."""
-    before = _read_metrics(model)
-    empty = tf.equal(_count_examples(data, tf.int32), 0)  # As int32, a shape stays on the host.
-    return _restore_metrics_if(empty, model, before, step(data))
+def step_wrapper(model: keras.Model, phase: str = "train") -> StepWrapper:
+    if not is_wrapped(model, phase):
+        attach(model, f"{phase}_step", StepWrapper(model, phase).run)
+        setattr(model, f"{phase}_function", None)
+    return getattr(model, f"{phase}_step").__self__
 
 
-@unconverted
-def _read_metrics(model: keras.Model) -> dict[str, tf.Tensor]:
-    return {variable_key(v): tf_variable(v).read_value() for v in metric_variables(model)}
+def _rows_by_rank(rows: tf.Tensor) -> tf.Tensor:
+    mine = tf.one_hot(rank(), size(), tf.cast(rows, tf.int64), dtype=tf.int64)
+    return tf.cast(sum_over_ranks("counting a batch's rows", mine), tf.int32)
 
 
-@unconverted
-def _restore_metrics_if(
-    empty: tf.Tensor, model: keras.Model, before: dict[str, tf.Tensor], logs: object
-) -> object:
+def _unless_all_are_empty(share: object) -> object:
+    """A collective, which ends the epoch as a dataset does when no rank has rows left."""
+    has_any = tf.reduce_any(_rows_by_rank(batches.count_rows(share)) > 0)
+    nothing = lambda: iter(tf.data.Dataset.range(0)).get_next()  # noqa: E731
+    zero = tf.cond(has_any, lambda: tf.zeros([], tf.int64), nothing)
+    await_batch(zero)
+    return batches.cut(share, tf.cast(zero, tf.int32), batches.count_rows(share))
+
+
+@contextlib.contextmanager
+def _keeping_metrics_if(empty: tf.Tensor, model: keras.Model) -> Iterator[None]:
+    """Filler must not count, and the NaN of an empty batch would stay in a metric."""
+    before = {id(x): x.read_value() for x in map(tf_variable, metric_variables(model))}
+    yield
+
     def restore() -> None:
         for variable in map(tf_variable, metric_variables(model)):  # The step may have made more.
-            variable.assign(before.get(variable_key(variable), tf.zeros_like(variable)))
-
-    def cleaned(value: object) -> object:
-        if isinstance(value, tf.Tensor) and value.dtype.is_floating:
-            return tf.where(empty & tf.math.is_nan(value), tf.zeros_like(value), value)
-        return value
+            variable.assign(before.get(id(variable), tf.zeros_like(variable)))
 
     tf.cond(empty, restore, lambda: None)
-    return tf.nest.map_structure(cleaned, logs)
 
 
-@unconverted
-def _divides_batches(model: keras.Model) -> bool:
-    return any(synchroniser.divides_batches for synchroniser in synchronisers_of(model))
-
-
-@unconverted
-def _terms_for(model: keras.Model, data: object, log: LossLog) -> LossTerms:
-    examples, first = _count_examples(data), _first_batched(data)
-    known_size = first is not None and first.shape.rank is not None and first.shape[0] is not None
-    rows = tf.cast(examples, tf.float32)
-    return LossTerms(model, examples, lambda terms: log.note(model, terms, rows, known_size))
-
-
-@unconverted
-def _count_examples(data: object, dtype: tf.DType = tf.int64) -> tf.Tensor:
-    tensor = _first_batched(data)
-    if isinstance(tensor, tf.RaggedTensor):
-        return tensor.nrows(dtype)
-    return tf.constant(1, dtype) if tensor is None else tf.shape(tensor, out_type=dtype)[0]
-
-
-def _first_batched(data: object) -> tf.Tensor | None:
-    return next((x for x in tf.nest.flatten(data) if tf.is_tensor(x) and x.shape.rank != 0), None)
+def _spec_of(tensor: tf.Tensor) -> tf.TypeSpec:
+    """An eager batch's size must not be built into a layer."""
+    spec = tf.type_spec_from_value(tensor)
+    if isinstance(spec, tf.TensorSpec) and spec.shape.rank and tf.executing_eagerly():
+        return tf.TensorSpec([None, *spec.shape[1:]], spec.dtype)
+    return spec

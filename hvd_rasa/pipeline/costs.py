@@ -9,11 +9,18 @@ from typing import Iterable, Sequence
 
 import tensorflow as tf
 
-from hvd_rasa.keras_compat import keras, layers_of, tf_variable, variable_key, weights_of
+from hvd_rasa.keras_compat import (
+    keras,
+    layers_of,
+    reattached,
+    tf_variable,
+    variable_key,
+    weights_of,
+    with_attachments,
+)
 from hvd_rasa.pipeline.balance import Cost
 from hvd_rasa.pipeline.engine.stage import Tensors, is_floating
 from hvd_rasa.pipeline.graph import Graph, Node
-from hvd_rasa.pipeline.layers import flatten, unflatten
 
 _REPEATS = 3
 _TRAINED_COPIES = 4  # A weight, its gradient's sum, and Adam's two moments.
@@ -27,14 +34,17 @@ def measure(graph: Graph, sample: Sequence[object]) -> list[Cost]:
         node = node._replace(layer=_copy(node.layer)) if is_copy else node
         inputs = [values[number] for number in node.inputs]
         node.run(values, False)
-        outputs, weights = flatten([values[number] for number in node.outputs]), _weights(node)
-        shapes = [getattr(x, "shape", None) for x in (*flatten(inputs), *outputs)]
+        outputs, weights = (
+            with_attachments([values[number] for number in node.outputs]),
+            _weights(node),
+        )
+        shapes = [getattr(x, "shape", None) for x in (*with_attachments(inputs), *outputs)]
         # Layers of one type and shapes are timed once, so that noise cannot make them differ.
         signature = (type(node.layer), str(shapes), tuple(weights.values()))
         if signature not in known:
             known[signature] = _profile(node, inputs)
         values = {number: values[number] for number in graph.crossing(place + 1)}
-        costs.append(Cost(*known[signature], weights, _sent_bytes(flatten(values))))
+        costs.append(Cost(*known[signature], weights, _sent_bytes(with_attachments(values))))
         if is_copy:
             del node
             gc.collect()
@@ -68,7 +78,9 @@ def _profile(node: Node, inputs: list[object]) -> tuple[float, int]:
         sources = [x for x in tensors if is_floating(x)]
         with tf.GradientTape() as tape:
             tape.watch(sources)
-            outputs = flatten(node.function(node.layer, unflatten(inputs, tensors), False))
+            outputs = with_attachments(
+                node.function(node.layer, reattached(inputs, tensors), False)
+            )
         graph = tf.compat.v1.get_default_graph()
         forward = set(graph.get_operations())
         results = [x for x in outputs if is_floating(x)]
@@ -80,12 +92,14 @@ def _profile(node: Node, inputs: list[object]) -> tuple[float, int]:
         )
         return results, gradients
 
-    if math.isinf(_sent_bytes(flatten(inputs))):  # These prepare the input, which is cheap.
+    if math.isinf(
+        _sent_bytes(with_attachments(inputs))
+    ):  # These prepare the input, which is cheap.
         return 0.0, 0
     times = []
     for _ in range(1 + _REPEATS):
         start = time.perf_counter()
-        for result in both_passes(flatten(inputs))[0]:
+        for result in both_passes(with_attachments(inputs))[0]:
             result.numpy()  # Waits for a GPU to finish.
         times.append(time.perf_counter() - start)
     return min(times), kept

@@ -7,7 +7,7 @@ from collections import deque
 from typing import Callable, Iterator, Sequence
 
 from hvd_rasa.callbacks import Broadcast, ExactMetrics, Progress, Snapshots
-from hvd_rasa.callbacks.writers import atomic
+from hvd_rasa.callbacks.writers import atomic, without_writers
 from hvd_rasa.cluster.ranks import world
 from hvd_rasa.keras_compat import keras
 from hvd_rasa.loop.epochs import EpochLoop, Logs
@@ -49,10 +49,16 @@ def fit(
     # The loop and the pipeline already do what these callbacks would.
     callbacks = [x for x in given if not isinstance(x, (Broadcast, ExactMetrics, Snapshots))]
     callbacks = [x for x in callbacks if type(x) is not Progress]
+    # All stages take part in a checkpoint. The other writers would overwrite each other's files.
+    kept = without_writers(callbacks)
+    callbacks = [
+        x for x in callbacks if x in kept or isinstance(x, keras.callbacks.ModelCheckpoint)
+    ]
     seconds = [x.every_seconds for x in given if type(x) is Progress]
     shows = world().rank == 0 and (verbose or seconds)
     snapshots = next((x for x in given if isinstance(x, Snapshots)), None)
-    with resuming(snapshots, runner, plan, callbacks) as (start, checkpointer):
+    weights = lambda: StageModel(runner, gather).weights  # noqa: E731
+    with resuming(snapshots, runner, plan, callbacks, weights) as (start, checkpointer):
         epochs, model = Epochs(runner, plan, start), StageModel(runner, gather)
         progress = ProgressPrinter(keras_line, *seconds[:1]) if shows else None
         params = {"epochs": plan.span.stop, "steps": epochs.length, "verbose": 0}

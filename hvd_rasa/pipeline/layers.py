@@ -7,29 +7,14 @@ from typing import Iterable, Sequence
 import tensorflow as tf
 
 from hvd_rasa import keras_compat
+from hvd_rasa.data_parallel.separability import Analysis, Kind, is_stock_layer
+from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.keras_compat import keras, tf_variable, variable_key, weights_of
 from hvd_rasa.pipeline.graph import Graph, Node, Values
 
 
-def flatten(value: object) -> list[tf.Tensor]:
-    """The tensors of `value`, then the mask of each, and then the logits of each."""
-    tensors = tf.nest.flatten(value)
-    return [*tensors, *map(keras_compat.mask_of, tensors), *map(keras_compat.logits_of, tensors)]
-
-
-def unflatten(like: object, flat: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-    count = len(flat) // 3
-    tensors = [None if tensor is None else tf.identity(tensor) for tensor in flat[:count]]
-    for tensor, mask, logits in zip(tensors, flat[count:], flat[2 * count :]):
-        if mask is not None:
-            keras_compat.set_mask(tensor, mask)
-        if logits is not None:
-            keras_compat.set_logits(tensor, logits)
-    return tf.nest.pack_sequence_as(like, tensors)
-
-
 def structure_of(value: object) -> object:
-    """The nesting of `value` without its tensors, for `unflatten`."""
+    """The nesting of `value` without its tensors, for `reattached`."""
     return tf.nest.map_structure(lambda _: 0, value)
 
 
@@ -73,6 +58,35 @@ class Span:
         self([samples[n] for n in self.inputs], True)  # Some layers add a loss only in training.
         for variable, value in zip(self.state, before):
             variable.assign(value)
+
+    def require_separable(self, samples: Values) -> None:
+        """After `build`: refuses a stage that is proven to differ on the parts of a batch."""
+        if all(x.layer is not None and is_stock_layer(x.layer) for x in self._nodes):
+            return
+        inputs = [samples[number] for number in self.inputs]
+        names = [getattr(node.layer, "name", "an operation") for node in self._nodes]
+        owners: list[str] = []
+
+        def run(tensors: list[object]) -> list[object]:
+            values = dict(zip(self.inputs, keras_compat.reattached(inputs, tensors)))
+            results: list[object] = []
+            for name, node in zip(names, self._nodes):
+                node.run(values, True)
+                results += tf.nest.flatten([values[number] for number in node.outputs])
+                if node.layer is not None:
+                    results += keras_compat.losses_of_last_call(node.layer)
+                owners[len(owners) :] = [name] * (len(results) - len(owners))
+            return results
+
+        holder = keras.layers.Layer()
+        holder.own_layers = self.layers
+        analysis = Analysis(run, keras_compat.with_attachments(inputs), holder)
+        for name, kind in zip(owners, analysis.results):
+            if kind is Kind.MIXED or (kind is Kind.SUM and name != "an operation"):
+                raise HvdRasaError(
+                    f"In the model, {name} brings the examples of a batch together, or adds a loss "
+                    "that is no mean over them, so micro-batches would train another model."
+                )
 
     def __call__(self, inputs: Sequence[object], training: bool) -> tuple[list[object], tf.Tensor]:
         """The outputs, and the losses that the layers added."""

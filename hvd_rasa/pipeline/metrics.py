@@ -5,13 +5,14 @@ from __future__ import annotations
 from typing import Any, Mapping
 
 import numpy as np
+import tensorflow as tf
 
-from hvd_rasa.callbacks.metrics import MetricState
+from hvd_rasa.callbacks.metrics import MetricState, metric_variables
 from hvd_rasa.cluster.ranks import world
-from hvd_rasa.keras_compat import keras
-from hvd_rasa.pipeline.engine.stage import Tensors
+from hvd_rasa.data_parallel.separability import is_stock_function
+from hvd_rasa.keras_compat import keras, reattached
+from hvd_rasa.pipeline.engine.stage import Tensors, convert_each
 from hvd_rasa.pipeline.engine.tracing import AnyShape
-from hvd_rasa.pipeline.layers import unflatten
 from hvd_rasa.pipeline.ports import Ports
 from hvd_rasa.util.patching import attach
 
@@ -26,6 +27,10 @@ class Metrics:
         attach(self._head, "output_names", ports.layer_names)
         self._head.compile(optimizer="sgd", metrics=metrics)
         self._ports, self._built = ports, False
+        # Any other metric may be no sum, so the last rank alone counts it, on whole batches.
+        given = [x for x in tf.nest.flatten(metrics) if x is not None and not isinstance(x, str)]
+        self._adds_up = all(map(is_stock_function, given))
+        self._waiting: list[Tensors] = []
         self.reset()
 
     def reset(self) -> None:
@@ -36,16 +41,32 @@ class Metrics:
         self._earlier: list[np.ndarray] = []
         self._earlier_results: dict[str, np.ndarray] = {}
 
-    def add_losses(self, means: Mapping[str, float], rows: int) -> None:
-        """Keras weighs a batch by its rows."""
+    def end_batch(self, means: Mapping[str, float], rows: int) -> None:
+        """A collective, with the batch's losses. Keras weighs a batch by its rows."""
+        if not self._adds_up:
+            ranks, mine, self._waiting = world(), self._waiting, []
+            parts = [x for theirs in ranks.allgather("gathering outputs", mine) for x in theirs]
+            if ranks.rank == ranks.size - 1:
+                whole = [x[0] if x[0] is None else tf.concat(x, 0) for x in zip(*parts)]
+                self._add(whole[: len(self._ports.names)], whole[len(self._ports.names) :])
         self._losses = {name: self._losses.get(name, 0) + x * rows for name, x in means.items()}
         self._rows += rows
 
     def observe(self, targets: Tensors, tensors: Tensors) -> None:
-        if self._wanted:
-            count = len(self._ports.names)
-            (self._update if self._built else self._count)(targets[:count], tensors)
-            self._built = True
+        targets = targets[: len(self._ports.names)]
+        if not self._adds_up:
+            self._waiting.append(convert_each(np.asarray, [*targets, *tensors]))
+        elif self._wanted:
+            self._add(targets, tensors)
+
+    def _add(self, targets: Tensors, tensors: Tensors) -> None:
+        if self._earlier and world().rank == world().size - 1:
+            self._count(targets, tensors)  # Keras makes the variables only now.
+            for variable, value in zip(metric_variables(self._head), self._earlier):
+                variable.assign(value)
+            self._earlier = []
+        (self._update if self._built else self._count)(targets, tensors)
+        self._built = True
 
     def logs(self) -> dict[str, Any]:
         """A collective."""
@@ -85,5 +106,5 @@ class Metrics:
         return ranks.broadcast("sharing metrics", (values, results), ranks.size - 1)
 
     def _count(self, targets: Tensors, tensors: Tensors) -> None:
-        outputs = unflatten([0] * len(targets), tensors)
+        outputs = reattached([0] * len(targets), tensors)
         self._head.compute_metrics(None, *map(self._ports.pack, (targets, outputs)), None)

@@ -8,9 +8,9 @@ from typing import Sequence
 import numpy as np
 import tensorflow as tf
 
-from hvd_rasa.data_parallel.losses.terms import is_pairwise
+from hvd_rasa.data_parallel.separability import Analysis, Kind, is_stock_function
 from hvd_rasa.errors import HvdRasaError
-from hvd_rasa.keras_compat import keras, mask_of
+from hvd_rasa.keras_compat import keras, mask_of, unconverted
 from hvd_rasa.pipeline.engine.stage import Tensors
 from hvd_rasa.pipeline.ports import Ports
 from hvd_rasa.util.arguments import invalid
@@ -83,12 +83,10 @@ class _Term:
         reduction = getattr(resolved, "reduction", "auto")
         if reduction not in _MEANS:
             raise invalid("reduction", reduction, "the default, since a pipeline takes the mean")
-        if is_pairwise(resolved):
-            raise invalid("loss", loss, "one that micro-batches can compute, so no pairwise one")
         self._values = resolved.call if isinstance(resolved, keras.losses.Loss) else resolved
         # A user's function may give any number of values, as when it leaves out the padding.
         self._is_stock = getattr(resolved, "fn", resolved).__module__.startswith("keras.")
-        self.counts_rows = True
+        self._may_compare, self.counts_rows = not is_stock_function(resolved), True
 
     def __call__(
         self, y: tf.Tensor, predictions: tf.Tensor, weights: tf.Tensor | None
@@ -102,12 +100,15 @@ class _Term:
         y = tf.cast(y, tf.float32)
         if y.shape.rank == 1 < predictions.shape.rank:
             y = y[:, None]
-        values = self._values(y, tf.cast(predictions, tf.float32))
+        predictions_32 = tf.cast(predictions, tf.float32)
+        values = self._values(y, predictions_32)
         if values.shape.rank == 0:
             raise HvdRasaError(
                 "The loss gives one number for a batch, so micro-batches cannot be weighed. "
                 "Return one for each example or position."
             )
+        if self._may_compare:
+            self._refuse_pairwise(y, predictions_32)
         counted = tf.ones_like(values)
         self.counts_rows &= self._is_stock
         for masked in (predictions, values):
@@ -120,6 +121,17 @@ class _Term:
         positions = tf.maximum(tf.reduce_prod(tf.cast(row, tf.float32)), 1.0)
         total, count = (tf.cast(tf.reduce_sum(x), tf.float32) for x in (values * scale, counted))
         return total / positions, count / positions
+
+    @unconverted
+    def _refuse_pairwise(self, y: tf.Tensor, predictions: tf.Tensor) -> None:
+        analysis = Analysis(
+            lambda pair: [self._values(*pair)], [y, predictions], keras.layers.Layer()
+        )
+        if Kind.MIXED in analysis.results:
+            raise HvdRasaError(
+                "The loss compares the examples of a batch, or divides by a sum over them, so "
+                "micro-batches cannot compute it. A pipeline takes no pairwise loss."
+            )
 
 
 def _broadcastable_to(values: tf.Tensor, factors: tf.Tensor) -> tf.Tensor:

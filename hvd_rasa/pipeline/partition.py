@@ -13,7 +13,7 @@ import tensorflow as tf
 from hvd_rasa.cluster.job import current_job
 from hvd_rasa.cluster.ranks import world
 from hvd_rasa.errors import HvdRasaError
-from hvd_rasa.keras_compat import tf_variable
+from hvd_rasa.keras_compat import reattached, tf_variable, with_attachments
 from hvd_rasa.pipeline.balance import Room, balance
 from hvd_rasa.pipeline.costs import measure
 from hvd_rasa.pipeline.engine import transfer
@@ -23,7 +23,7 @@ from hvd_rasa.pipeline.engine.reduction import SharedVariables
 from hvd_rasa.pipeline.engine.schedules import BACKWARD, FORWARD, SCHEDULES, most_held
 from hvd_rasa.pipeline.engine.stage import Outputs, Stage, Tensors, convert_each
 from hvd_rasa.pipeline.graph import Graph, Values
-from hvd_rasa.pipeline.layers import Span, flatten, named_weights, structure_of, unflatten
+from hvd_rasa.pipeline.layers import Span, named_weights, structure_of
 from hvd_rasa.pipeline.objective import Objective
 from hvd_rasa.util.console import counted, logger, readable_size
 
@@ -91,13 +91,15 @@ class Partition:
         samples: Values = dict(zip(graph.inputs, self.sample))
         if not grid.is_first:
             for number, (like, arrays) in grid.chain.receive(grid.stage - 1).items():
-                samples[number] = unflatten(like, convert_each(tf.constant, arrays))
+                samples[number] = reattached(like, convert_each(tf.constant, arrays))
         self._inputs = structure_of([samples[number] for number in span.inputs])
         span.build(samples)
+        if self._options.micro_batches * grid.replicas > 1:
+            span.require_separable(samples)
         if not grid.is_last:
             tied = {graph.nodes[place].inputs[0] for place, others in graph.ties.items() if others}
             arrays = {
-                number: (structure_of(sample), convert_each(np.asarray, flatten(sample)))
+                number: (structure_of(sample), convert_each(np.asarray, with_attachments(sample)))
                 for number, sample in samples.items()
                 if number in span.outputs or number in tied
             }
@@ -124,9 +126,9 @@ class Partition:
             raise HvdRasaError(f"The replicas of stage {self._grid.stage} have different weights.")
 
     def _function(self, inputs: Tensors, targets: Tensors, training: bool) -> Outputs:
-        outputs, aux_loss = self.span(unflatten(self._inputs, inputs), training)
+        outputs, aux_loss = self.span(reattached(self._inputs, inputs), training)
         loss, weight, terms = self.objective(targets, outputs) if targets else (0.0, 0.0, ())
-        return Outputs(flatten(outputs), loss, weight, aux_loss, terms)
+        return Outputs(with_attachments(outputs), loss, weight, aux_loss, terms)
 
     def _describe(self) -> None:
         weights = sum(int(np.prod(weight.shape)) for weight in self.span.weights.values())

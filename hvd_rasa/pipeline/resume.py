@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Iterator, NamedTuple, Sequence
+from typing import Callable, Iterator, NamedTuple, Sequence
+
+import numpy as np
+import tensorflow as tf
 
 from hvd_rasa.callbacks import Snapshots
 from hvd_rasa.cluster.job import current_job
 from hvd_rasa.cluster.ranks import world
 from hvd_rasa.data_parallel.user_code import describe_code
-from hvd_rasa.keras_compat import keras, layers_of
+from hvd_rasa.errors import HvdRasaError
+from hvd_rasa.keras_compat import keras, layers_of, variable_key
 from hvd_rasa.pipeline.batches import Plan
 from hvd_rasa.pipeline.engine import transfer
 from hvd_rasa.pipeline.partition import Sizes
@@ -21,6 +25,7 @@ from hvd_rasa.snapshots.store import Identity, Snapshot, Store, digest
 
 _MODEL = ("weights/", "optimizer/")  # Only rank 0 reads these arrays.
 _METRICS = "metrics/"
+Weights = Callable[[], Sequence[tf.Variable]]  # A stage's, in the order that its callbacks see.
 
 
 class Position(NamedTuple):
@@ -37,14 +42,16 @@ def resuming(
     runner: Runner,
     plan: Plan,
     callbacks: Sequence[keras.callbacks.Callback],
+    weights: Weights,
 ) -> Iterator[tuple[Position, Checkpointer | None]]:
     """A collective, whose block is the whole of a `fit`."""
     world().require_same("starting to fit", Snapshots=snapshots is not None)
     if snapshots is None:
         yield Position(plan.span.start), None
         return
-    with snapshots.opened("pipeline", lambda: _identity(runner, plan, callbacks)) as store:
-        state = _State(runner, store, snapshots.every_seconds)
+    data = [source.contents for source in (plan.data, plan.validation) if source]
+    with snapshots.opened("pipeline", lambda: _identity(runner, plan, callbacks), data) as store:
+        state = _State(runner, store, snapshots.every_seconds, weights)
         start = state.position() or Position(plan.span.start)
         was_finished = start.epoch >= plan.span.stop
         with current_job().stopper.catching_signals():
@@ -53,9 +60,12 @@ def resuming(
 
 
 class _State:
-    def __init__(self, runner: Runner, store: Store | None, every_seconds: float | None) -> None:
+    def __init__(
+        self, runner: Runner, store: Store | None, every_seconds: float | None, weights: Weights
+    ) -> None:
         self._runner, self._is_root = runner, store is not None
-        latest = store.latest() if store else None
+        self._weights = weights
+        self._latest = latest = store.latest() if store else None
         ranks = range(world().size if store else 0)
         resumed = runner.grid.everyone.scatter([latest and self._part(latest, n) for n in ranks])
         save = store.save if store else None
@@ -82,6 +92,7 @@ class _State:
             arrays.update({f"rank {rank}/{name}": array for name, array in theirs.items()})
         metadata["callbacks by rank"] = [outlines for outlines, _ in everyones]
         metadata["sizes"] = runner.partition.sizes
+        metadata["weights by rank"] = runner.grid.everyone.gather(self._names())
         return Snapshot(epoch, step, metadata, arrays)
 
     def restore(self, snapshot: Snapshot) -> None:
@@ -90,10 +101,33 @@ class _State:
         runner.restore(snapshot.metadata, read if self._is_root else None)
         own = (name for name in arrays if name.startswith(_METRICS))
         runner.metrics.restore({name[len(_METRICS) :]: arrays[name] for name in own})
-        if snapshot.metadata["sizes"] != runner.partition.sizes:  # These are of other layers.
+        if snapshot.metadata["sizes"] != runner.partition.sizes:
             outlines = snapshot.metadata["callbacks"]
-            for name in [name for name in outlines if name.endswith("/best_weights")]:
-                del outlines[name]
+            remembered = [x for x in outlines if x.endswith("/best_weights") and outlines[x]]
+            for name in world().broadcast("resuming on other cuts", remembered):
+                best = {f"{name}/{n}": x for n, x in enumerate(self._recut(name, snapshot))}
+                arrays.update(best)
+                outlines[name] = {"list": [{"array": key} for key in best]}
+        self._latest = None
+
+    def _names(self) -> list[str | None]:
+        names = {variable_key(v): name for name, v in self._runner.partition.span.weights.items()}
+        return [names.get(variable_key(weight)) for weight in self._weights()]
+
+    def _recut(self, attribute: str, snapshot: Snapshot) -> list[np.ndarray]:
+        """A collective. This stage's part of the weights that each stage's callback remembered."""
+        if (by_rank := snapshot.metadata.get("weights by rank")) is None:
+            raise HvdRasaError(
+                f"The snapshot has best weights only for the stages {snapshot.metadata['sizes']}. "
+                "Resume it with those."
+            )
+        everyone, stored = self._runner.grid.everyone, {}
+        arrays = self._latest.arrays if self._latest else {}
+        for rank, names in enumerate(by_rank) if arrays else ():
+            prefix = f"rank {rank}/{attribute}" if rank else attribute
+            stored.update({x: arrays[f"{prefix}/{n}"] for n, x in enumerate(names)})
+        wanted = everyone.gather(self._names())
+        return everyone.scatter([[stored[name] for name in names] for names in wanted])
 
     def _part(self, snapshot: Snapshot, rank: int) -> Snapshot:
         """What one rank needs. A rank that the snapshot lacks follows the first replica."""

@@ -13,7 +13,7 @@ import tensorflow as tf
 from hvd_rasa.cluster.allocator import mapping_large_blocks
 from hvd_rasa.cluster.ranks import world
 from hvd_rasa.errors import HvdRasaError
-from hvd_rasa.keras_compat import keras, rate_variable
+from hvd_rasa.keras_compat import keras, rate_variable, with_attachments
 from hvd_rasa.pipeline.batches import ClassWeights, KerasBatch
 from hvd_rasa.pipeline.engine import transfer
 from hvd_rasa.pipeline.engine.executor import Batch, Share, Totals
@@ -21,7 +21,6 @@ from hvd_rasa.pipeline.engine.grid import Grid
 from hvd_rasa.pipeline.engine.schedules import SCHEDULES
 from hvd_rasa.pipeline.engine.stage import Tensors
 from hvd_rasa.pipeline.graph import Graph
-from hvd_rasa.pipeline.layers import flatten
 from hvd_rasa.pipeline.loss_scale import LossScale
 from hvd_rasa.pipeline.metrics import Metrics
 from hvd_rasa.pipeline.objective import Objective
@@ -200,11 +199,11 @@ class Runner:
         penalty = sum(world().allgather("adding up penalties", own_penalty))
         losses = self.objective.logs(totals.terms)
         losses["loss"] += totals.aux_loss + penalty
-        self.metrics.add_losses(losses, share.rows)
+        self.metrics.end_batch(losses, share.rows)
 
     def _flat(self, batch: KerasBatch, by_class: ClassWeights | None, with_targets: bool) -> Batch:
         x, y, sample_weight = batch
-        inputs = flatten(self.graph.arrange(x))
+        inputs = with_attachments(self.graph.arrange(x))
         if not with_targets:
             return Batch(inputs)
         if y is None:

@@ -27,7 +27,7 @@ from hvd_rasa.util.patching import Patch, installed
 
 
 class Updater:
-    micro_batches = 1  # Callbacks count batches, and each is an update.
+    batches_per_update = 1
 
     def __init__(
         self,
@@ -76,6 +76,8 @@ class Updater:
         if self.replicas > 1:
             self._drift.check(self._variables)
         self._skips.end_training(int(self.optimizer.iterations))
+        if self._variables:  # With `use_ema`, this gives them their averages.
+            self.optimizer.finalize_variable_values(self._variables)
 
     def add_penalty(self, weight: float) -> float:
         """Adds the regularisers' gradient to the sums. Returns this rank's share of their loss."""

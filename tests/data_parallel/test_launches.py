@@ -13,7 +13,7 @@ FOLDER = Path(__file__).parent / "on_ranks"
 STYLE = "styles.py::test_uneven_shares_give_the_weights_of_one_process"
 GENERATED = "losses.py::test_generated_models_losses_and_masks"
 NUMERICS = ["styles.py", "gradients.py", "losses.py", "changes.py", "large_models.py"]
-NUMERICS += ["horovod_scripts.py", "inference.py"]
+NUMERICS += ["horovod_scripts.py", "inference.py", "steps.py"]
 SUITES = ["resuming.py", *NUMERICS, "callbacks.py", "sharding.py", "collectives.py", "misuse.py"]
 KERAS_3 = version("keras").startswith("3.")
 IN_CI = (SUITES, "not thorough") if KERAS_3 else (NUMERICS, "not thorough and not one_stack")
@@ -38,6 +38,7 @@ def test_horovods_collectives_on_three_ranks(tmp_path):
         "gradients.py::test_compression_rounds_alike_on_all_ranks",
         "changes.py::test_a_callback_changes_variables_at_every_moment[0]",
         f"{GENERATED}[1]",
+        "steps.py::test_an_eager_step[gan-2]",
         "collectives.py::test_results_and_gradients",
         "horovod_scripts.py::test_a_tape_script_gives_the_weights_of_one_process",
     ]

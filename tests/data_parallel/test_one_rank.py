@@ -7,7 +7,9 @@ import pytest
 import tensorflow as tf
 
 import hvd_rasa
+from hvd_rasa.callbacks.writers import atomic
 from hvd_rasa.cluster.gpu_list import listing_at
+from hvd_rasa.data_parallel.input.shard import Sharding
 from hvd_rasa.keras_compat import KERAS_3
 from hvd_rasa.util.patching import installed
 from tests.ranks import run
@@ -124,32 +126,42 @@ def small_model(optimizer, loss="mse"):
     return model
 
 
-def test_a_plain_optimizer_makes_one_update_of_sharded_micro_batches():
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_a_plain_optimizer_makes_one_update_of_sharded_micro_batches(jit_compile):
     x, y = np.random.default_rng(0).normal(size=(2, 8, 2)).astype("float32")
     ours, whole = (keras.Sequential([keras.Input([2]), keras.layers.Dense(2)]) for _ in range(2))
     whole.set_weights(ours.get_weights())
     for model in (ours, whole):
-        model.compile("sgd", "mse")
+        model.compile("sgd", "mse", jit_compile=jit_compile)
     ours.fit(hvd_rasa.shard((x, y), 8, 2), verbose=0)
     whole.train_on_batch(x, y)
     for found, expected in zip(ours.get_weights(), whole.get_weights()):
         np.testing.assert_allclose(found, expected, atol=1e-6)
 
 
-@pytest.mark.parametrize("passes", [1, 2])
-def test_other_backward_passes_than_those_of_shard_get_a_warning(passes, capsys):
-    model = small_model(hvd_rasa.DistributedOptimizer("sgd", passes))
-    model.fit(hvd_rasa.shard((np.ones((8, 2), "float32"),) * 2, 8, 2), verbose=0)
-    assert ("is 2 in shard() and 1 in" in capsys.readouterr().err) == (passes == 1)
+def test_other_backward_passes_than_those_of_shard_are_refused():
+    model = small_model(hvd_rasa.DistributedOptimizer("sgd"))
+    with pytest.raises(hvd_rasa.HvdRasaError, match=r"is 2 in shard\(\) and 1 in"):
+        model.fit(hvd_rasa.shard((np.ones((8, 2), "float32"),) * 2, 8, 2), verbose=0)
 
 
-@pytest.mark.parametrize("averages", [None, True])
-def test_a_horovod_script_is_told_that_its_passes_are_averaged(averages, capsys):
-    optimizer = hvd_rasa.DistributedOptimizer("sgd", 2, average_aggregated_gradients=averages)
-    callback = hvd_rasa.callbacks.BroadcastGlobalVariablesCallback(0)
-    callback.set_model(small_model(optimizer))
-    callback.on_train_begin()
-    assert ("Horovod adds them up" in capsys.readouterr().err) == (averages is None)
+def test_a_script_without_shard_must_say_whether_its_passes_are_averaged(monkeypatch):
+    monkeypatch.setattr(Sharding, "latest", None)
+    model = small_model(hvd_rasa.DistributedOptimizer("sgd", backward_passes_per_step=2))
+    with pytest.raises(hvd_rasa.HvdRasaError, match="average_aggregated_gradients=False"):
+        model.fit(np.eye(2), np.eye(2), verbose=0)
+    pairs = [(tf.ones_like(weight), weight) for weight in model.trainable_weights]
+    with pytest.raises(hvd_rasa.HvdRasaError, match="average_aggregated_gradients=False"):
+        model.optimizer.apply_gradients(pairs)
+    model.optimizer.apply_gradients(pairs, weight=2)
+    assert int(model.optimizer.iterations) == 0
+
+
+def test_a_checkpoint_that_may_not_overwrite_asks_first(tmp_path, monkeypatch):
+    monkeypatch.setattr("builtins.input", lambda _: "n")
+    (path := tmp_path / "model.weights.h5").write_text("the user's")
+    atomic(small_model("sgd").save_weights)(str(path), overwrite=False)
+    assert path.read_text() == "the user's"
 
 
 def test_an_active_strategy_is_refused():
@@ -159,13 +171,6 @@ def test_an_active_strategy_is_refused():
             hvd_rasa.DistributedOptimizer("sgd")
         with pytest.raises(hvd_rasa.HvdRasaError, match="OneDeviceStrategy"):
             optimizer.apply_gradients([(tf.constant(1.0), tf.Variable(1.0))])
-
-
-def test_a_summed_loss_is_refused():
-    loss = keras.losses.MeanSquaredError(reduction="sum")
-    model = small_model(hvd_rasa.DistributedOptimizer("sgd", 2), loss)
-    with pytest.raises(hvd_rasa.HvdRasaError, match="reduction='sum'"):
-        model.fit(np.eye(2), np.eye(2), verbose=0)
 
 
 LOAD_WITHOUT_US = """
@@ -183,9 +188,9 @@ for path in sys.argv[2:]:
 
 @pytest.mark.slow
 def test_a_saved_model_loads_and_trains_in_plain_keras(tmp_path):
-    model = small_model(hvd_rasa.DistributedOptimizer("adam", 2))
+    model = small_model(hvd_rasa.DistributedOptimizer("adam", 2, average_aggregated_gradients=True))
     paths = [str(tmp_path / name) for name in (["m.keras"] if KERAS_3 else ["m.h5", "m"])]
-    data = np.random.default_rng(0).normal(size=(6, 2))
+    data = np.random.default_rng(0).normal(size=(8, 2))
     saving = [hvd_rasa.callbacks.ModelCheckpoint(path) for path in paths]
     model.fit(data, data, batch_size=2, callbacks=saving, verbose=0)
     np.save(tmp_path / "outputs.npy", model(np.eye(2)))

@@ -139,6 +139,11 @@ def test_an_overflow_in_one_stage_is_skipped_by_all():
     assert_gathers(pipeline, weights)
 
 
+def spread(y, logits):
+    """No mean over examples, so it needs whole batches."""
+    return tf.reduce_max(logits) - tf.reduce_min(logits)
+
+
 @pytest.mark.parametrize(
     ("dropout", "steps", "lives"),
     [(0.3, None, [(2, 3), (2, 2)]), (0.0, 2, [(4, 3), (2, 2)])],
@@ -153,9 +158,11 @@ def test_snapshots_resume_a_fit(tmp_path, dropout, steps, lives):
         listed = [keras.layers.Dense(4), keras.layers.Dropout(dropout), keras.layers.Dense(3)]
         model = models.seeded(keras.Sequential([keras.Input([3]), *listed, keras.layers.Dense(2)]))
         pipeline = hvd_rasa.Pipeline(model, 2, stages=[4 // stages] * stages)
-        pipeline.compile(keras.optimizers.Adam(0.05, name="adam"), LOSS, ["accuracy"])
+        pipeline.compile(
+            keras.optimizers.Adam(0.05, name="adam"), LOSS, ["accuracy", *[spread] * bool(steps)]
+        )
         # The first epoch stays the best, so each stage must remember its weights of then.
-        stopping = callbacks.EarlyStopping("loss", 10, 2, restore_best_weights=bool(dropout))
+        stopping = callbacks.EarlyStopping("loss", 10, 2, restore_best_weights=True)
         given = [callbacks.Snapshots(folder / name, 1e-9), stopping, Interrupt(updates)]
         options = {"callbacks": given, "steps_per_epoch": steps, "verbose": False}
         pipeline.predict(x[:2])
@@ -265,8 +272,10 @@ def test_fit_with_callbacks_then_evaluate_and_predict(tmp_path):
         callbacks.TensorBoard(str(folder / "board")),
         callbacks.LearningRateWarmup(scale=2),
         callbacks.DriftCheck(),
+        keras.callbacks.CSVLogger(str(folder / "log.csv"), append=True),
     ]
     history = pipeline.fit(x, y, 16, 9, callbacks=given, validation_data=(x, y)).history
+    assert len((folder / "log.csv").read_text().splitlines()) == 5
     assert len(history["loss"]) == 4 and history["val_accuracy"][-1] > 0.85
     assert float(pipeline._runner.optimizer.learning_rate.numpy()) == pytest.approx(0.4)
 

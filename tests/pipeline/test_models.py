@@ -8,10 +8,10 @@ import tensorflow as tf
 
 import hvd_rasa
 from hvd_rasa.callbacks import snapshots
-from hvd_rasa.keras_compat import KERAS_3, keras
+from hvd_rasa.keras_compat import KERAS_3, keras, reattached, with_attachments
 from hvd_rasa.pipeline.costs import measure
 from hvd_rasa.pipeline.graph import Graph
-from hvd_rasa.pipeline.layers import Span, flatten, unflatten
+from hvd_rasa.pipeline.layers import Span
 from tests.pipeline import models
 from tests.pipeline.models import LOSS, layers, plain_updates, seeded, sgd
 
@@ -33,13 +33,15 @@ def assert_weights(pipeline, expected, atol=1e-5):
 def test_every_cut_of_a_tangled_model_gives_its_outputs_and_masks():
     model, (x, _) = models.tangle(), next(models.tangle_batches())
     graph, x = Graph(model), list(map(tf.constant, x))
-    expected, count = flatten(model(x)), len(graph.nodes)
+    expected, count = with_attachments(model(x)), len(graph.nodes)
     assert not any(isinstance(node.layer, keras.Model) for node in graph.nodes)
     for cut in range(1, count):
         middle, _ = Span(graph, range(cut))(x, False)
-        sent = [None if part is None else tf.constant(part.numpy()) for part in flatten(middle)]
-        outputs, _ = Span(graph, range(cut, count))(unflatten([0] * len(middle), sent), False)
-        for ours, theirs in zip(flatten(outputs), expected, strict=True):
+        sent = [
+            None if part is None else tf.constant(part.numpy()) for part in with_attachments(middle)
+        ]
+        outputs, _ = Span(graph, range(cut, count))(reattached([0] * len(middle), sent), False)
+        for ours, theirs in zip(with_attachments(outputs), expected, strict=True):
             assert (ours is None) == (theirs is None)
             if ours is not None:
                 np.testing.assert_allclose(ours, theirs, atol=1e-6)
@@ -249,3 +251,38 @@ def test_a_model_with_its_own_step_and_a_bad_class_weight_are_refused():
     pipeline.compile("sgd", LOSS)
     with pytest.raises(hvd_rasa.HvdRasaError, match=r"class_weight\[1\]=-1 is not valid"):
         pipeline.fit(X, Y, class_weight={1: -1})
+
+
+def test_a_fit_ends_with_the_averages_and_a_metric_sees_whole_batches():
+    def spread(y, logits):
+        return tf.reduce_max(logits) - tf.reduce_min(logits)
+
+    plain, pipeline, logs = small(), hvd_rasa.Pipeline(small(), 2), []
+    for trainer in (plain, pipeline):
+        trainer.compile(
+            keras.optimizers.SGD(0.1, use_ema=True, ema_momentum=0.9), LOSS, metrics=[spread]
+        )
+        logs.append(trainer.fit(X, Y, 5, 2, shuffle=False, verbose=0).history["spread"])
+    assert_weights(pipeline, plain.get_weights())
+    assert logs[1] == pytest.approx(logs[0], 1e-5)
+
+
+class Summing(layers.Layer):
+    def call(self, x):
+        self.add_loss(tf.reduce_sum(x))
+        return x
+
+
+@pytest.mark.parametrize(
+    ("middle", "loss", "message"),
+    [
+        (layers.ReLU, lambda y, x: tf.reduce_max(x @ tf.transpose(x), 1), "no pairwise loss"),
+        (lambda: layers.Lambda(lambda x: x - tf.reduce_mean(x, 0), name="centre"), LOSS, "centre"),
+        (lambda: Summing(name="summing"), LOSS, "summing .* no mean"),
+    ],
+)
+def test_what_micro_batches_cannot_compute_is_refused(middle, loss, message):
+    pipeline = hvd_rasa.Pipeline([layers.Dense(3), middle()], 2)
+    pipeline.compile("sgd", loss)
+    with pytest.raises(hvd_rasa.HvdRasaError, match=message):
+        pipeline.train_on_batch(X, Y)

@@ -43,6 +43,12 @@ def require_fixed_order(dataset: tf.data.Dataset) -> None:
         )
 
 
+def may_reorder(dataset: tf.data.Dataset) -> bool:
+    """Whether code that `require_fixed_order` cannot see into chooses or orders its examples."""
+    names = [type(stage).__name__ for stage in stages_of(dataset)]
+    return any(kind in name for name in names for kind in (*_REGROUPING, "Filter", "Generator"))
+
+
 def require_unbatched(dataset: tf.data.Dataset) -> None:
     if _is_batched(dataset):
         raise HvdRasaError(

@@ -6,7 +6,6 @@ A rank's share of a global batch is a run of consecutive rows, so it loads few o
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import random
 from typing import Iterator
@@ -16,7 +15,7 @@ import tensorflow as tf
 
 from hvd_rasa.batching.columns import Column
 from hvd_rasa.batching.epochs import EpochPlan, shuffled
-from hvd_rasa.data_parallel.input.source import IN_ORDER, Source, checksum, parts_dataset
+from hvd_rasa.data_parallel.input.source import IN_ORDER, Source, parts_dataset
 from hvd_rasa.data_parallel.randomness import key_of
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.keras_compat import keras, unconverted
@@ -24,7 +23,7 @@ from hvd_rasa.keras_compat import keras, unconverted
 
 class Batches(Source):
     def __init__(self, sequence: keras.utils.Sequence, plan: EpochPlan, seed: int | None) -> None:
-        super().__init__(dataclasses.replace(plan, consecutive=True), seed)
+        super().__init__(plan, seed)
         self._sequence, self._items = sequence, _length_of(sequence)
         sampled = sorted({0, 1 % self._items, self._items - 1})
         samples = [_columns(sequence[item]) for item in sampled]
@@ -59,7 +58,7 @@ class Batches(Source):
                 order[: whole * self._rows] = (starts[:, None] + np.arange(self._rows)).ravel()
         self._load.cache_clear()
         if self.plan.ranks > 1:
-            self.first_read = {int(epoch): [checksum(_all_of(x)) for x in self._load(0)]}
+            self.note_first_batch(int(epoch), list(map(_all_of, self._load(0))))
         return [part for _, part in self.plan.epoch(order, np.zeros(self.examples, np.int64))]
 
     def _turn_to(self, epoch: int) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import threading
-from typing import Iterator
+from typing import ClassVar, Iterator
 
 import numpy as np
 import tensorflow as tf
@@ -20,7 +20,6 @@ from hvd_rasa.data_parallel.input.stream import Reader, Stream, from_files
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.keras_compat import keras, unconverted
 from hvd_rasa.util.arguments import whole_number
-from hvd_rasa.util.console import logger
 from hvd_rasa.util.patching import attach, replaced
 
 _SHARDING = "_hvd_rasa_epochs"
@@ -32,13 +31,16 @@ class Sharding:
     Each iteration over the dataset is the next epoch, unless `fit` says which it is.
     """
 
-    def __init__(self, first: int, micro_batches: int, source: Source) -> None:
-        self.next, self.micro_batches, self.source = first, micro_batches, source
+    # A script's own loop hands over bare tensors. Only this tells that they are shares.
+    latest: ClassVar[Sharding | None] = None
+
+    def __init__(self, first: int, source: Source, local_statistics: bool) -> None:
+        self.next, self.micro_batches, self.source = first, source.plan.micro_batches, source
+        self.local_statistics = local_statistics
         # Of the data and its batches, whatever the number of ranks.
         self.identity: list[object] = []
         self._held: int | None = None
         self._lock = threading.Lock()
-        self._has_warned = False
 
     def begin(self) -> int:
         with self._lock:
@@ -56,27 +58,6 @@ class Sharding:
     def holding(self, epoch: int) -> contextlib.AbstractContextManager[None]:
         return replaced(self, "_held", epoch)
 
-    def warn_once(self, message: str) -> None:
-        if not self._has_warned and world().rank == 0:
-            logger.warning(message)
-        self._has_warned = True
-
-
-def compare_orders(sharding: Sharding | None) -> None:
-    """A collective. Data may shuffle by itself, which nothing can tell before it has been read."""
-    mine = sharding.source.first_read if sharding else {}
-    first, *others = world().allgather("comparing the data's order", mine)
-    differs = any(
-        all(a != b for a, b in zip(first[epoch], theirs[epoch]))
-        for theirs in others
-        for epoch in set(first) & set(theirs)
-    )
-    if differs and sharding:
-        sharding.warn_once(
-            "ranks read different examples from the dataset that shard() was given. "
-            "If it shuffles by itself, examples are doubled and lost: leave that to shard()."
-        )
-
 
 def shard(
     data: object,
@@ -88,12 +69,14 @@ def shard(
     initial_epoch: int = 0,
     even: bool = False,
     read: Reader | None = None,
+    local_statistics: bool = False,
 ) -> tf.data.Dataset:
     """This rank's batches of `data`, which must be the same on all ranks.
 
     `data` is an unbatched `tf.data.Dataset`, a Keras `Sequence`, arrays and lists of examples in
     tuples and dicts, or a list of files if `read(path)` gives a dataset of each one's examples.
     Each update's `global_batch_size` examples are divided among the ranks and their micro-batches.
+    With `local_statistics`, batch norm and the like see only the rank's own micro-batch in `fit`.
     """
     ranks = world()
     micro_batches = whole_number("backward_passes_per_step", backward_passes_per_step, 1)
@@ -102,11 +85,14 @@ def shard(
             f"global_batch_size={global_batch_size} is too small: {ranks.size} ranks with "
             f"backward_passes_per_step={micro_batches} need at least {ranks.size * micro_batches}."
         )
-    plan = EpochPlan(ranks.rank, ranks.size, int(global_batch_size), micro_batches, bool(even))
+    # Shares are runs of the global batch, so that joining them gives its rows in order.
+    plan = EpochPlan(
+        ranks.rank, ranks.size, int(global_batch_size), micro_batches, bool(even), consecutive=True
+    )
     first = whole_number("initial_epoch", initial_epoch, 0)
     seed = whole_number("seed", seed, 0)
     source = _source_of(data, read, plan, seed if shuffle else None)
-    sharding = Sharding(first, micro_batches, source)
+    sharding = Sharding(first, source, bool(local_statistics))
     ranks.require_same(
         "sharding data",
         global_batch_size=global_batch_size,
@@ -115,6 +101,7 @@ def shard(
         seed=seed,
         initial_epoch=initial_epoch,
         even=bool(even),
+        local_statistics=bool(local_statistics),
         examples=source.examples,
         data=source.fingerprint,
     )
@@ -138,6 +125,7 @@ def shard(
         options.autotune.enabled = False
         dataset = dataset.with_options(options)
     attach(dataset, _SHARDING, sharding)
+    source.given, Sharding.latest = data, sharding
     # `fit` and `adapt` must know a share when they get one, even with no distributed optimizer.
     from hvd_rasa.keras_fit.patches import extend_keras
 

@@ -3,27 +3,37 @@
 from __future__ import annotations
 
 import abc
+import itertools
 import zlib
-from typing import Callable
+from typing import Callable, Sequence
 
 import numpy as np
 import tensorflow as tf
 
 from hvd_rasa.batching.epochs import EpochPlan
+from hvd_rasa.cluster.ranks import world
+from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.keras_compat import unconverted
 
 IN_ORDER = -1  # The epoch of `evaluate` and `predict`, which is never shuffled.
+_numbers = itertools.count()
+# By source and epoch, until the ranks have compared them.
+_first_batches: dict[tuple[int, int], list[int | None]] = {}
 
 
 class Source(abc.ABC):
     examples: int | None  # None if only reading would tell.
+    given: object  # What the user gave to `shard`.
     fingerprint: object  # It must be the same on all ranks.
 
     def __init__(self, plan: EpochPlan, seed: int | None) -> None:
         """`seed` is None for no shuffling."""
         self.plan, self.seed = plan, seed
-        # For an epoch, a checksum of each column of something that all ranks should read alike.
-        self.first_read: dict[int, list[int]] = {}
+        self._number = next(_numbers)
+
+    def note_first_batch(self, epoch: int, columns: Sequence[np.ndarray]) -> None:
+        """Of an epoch, if all ranks should have read it alike."""
+        _first_batches[self._number, epoch] = list(map(_order_checksum, columns))
 
     @abc.abstractmethod
     def contents(self) -> list[str]:
@@ -41,12 +51,37 @@ class Source(abc.ABC):
         return places_in(self.plan, np.zeros(self.examples or rows, np.int64))
 
 
+def compare_orders() -> None:
+    """A collective. Data may shuffle by itself, which nothing can tell before it has been read.
+
+    One column that agrees is enough, since each rank may augment the others in its own way.
+    """
+    by_rank = world().allgather("comparing the data's order", dict(_first_batches))
+    for key in set(by_rank[0]).intersection(*by_rank):
+        del _first_batches[key]
+        columns = [set(x) for x in zip(*(theirs[key] for theirs in by_rank)) if set(x) != {None}]
+        if columns and all(len(checksums) > 1 for checksums in columns):
+            raise HvdRasaError(
+                "Ranks read different examples from the data that shard() was given, so some would "
+                "be doubled and others lost. Leave shuffling to shard(), and augment after it, or "
+                "give the data's own random choices a seed."
+            )
+
+
 def places_in(plan: EpochPlan, lengths: np.ndarray) -> list[np.ndarray]:
     return [part for _, part in plan.epoch(np.arange(len(lengths)), lengths)]
 
 
 def checksum(array: np.ndarray) -> int:
-    return zlib.crc32(repr(array.tolist()).encode() if array.dtype == object else array.tobytes())
+    if array.dtype == object:
+        return zlib.crc32(repr(array.tolist()).encode())
+    return zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+
+
+def _order_checksum(column: np.ndarray) -> int | None:
+    """None if all rows are alike, since they would be so in any order."""
+    column = np.asarray(column)
+    return checksum(column) if column.ndim and (column != column[:1]).any() else None
 
 
 def parts_dataset(plan: Callable[..., list[np.ndarray]], argument: tf.Tensor) -> tf.data.Dataset:

@@ -13,7 +13,13 @@ from hvd_rasa.batching.epochs import EpochPlan
 from hvd_rasa.cluster.ranks import world
 from hvd_rasa.data_parallel.input import dataset_checks
 from hvd_rasa.data_parallel.input.dataset_checks import stages_of
-from hvd_rasa.data_parallel.input.source import IN_ORDER, Source, checksum, parts_dataset, places_in
+from hvd_rasa.data_parallel.input.source import (
+    IN_ORDER,
+    Source,
+    checksum,
+    parts_dataset,
+    places_in,
+)
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.keras_compat import unconverted
 from hvd_rasa.util.arguments import invalid
@@ -33,10 +39,11 @@ class Stream(Source):
         dataset_checks.require_unbatched(dataset)
         if plan.ranks > 1:
             dataset_checks.require_fixed_order(dataset)
+        self._may_reorder = plan.ranks > 1 and dataset_checks.may_reorder(dataset)
         self.fingerprint = f"shuffled with the seeds {dataset_checks.shuffle_seeds(dataset)}"
 
     def contents(self) -> list[str]:
-        """A digest of the arrays that the dataset is made from. Files are known only by name."""
+        """A digest of the arrays that the dataset is made from."""
         arrays = [x for stage in stages_of(self._dataset) for x in keras_compat.arrays_of(stage)]
         return [f"{checksum(array):08x}" for array in arrays]
 
@@ -56,19 +63,19 @@ class Stream(Source):
 
     def _share(self, batch: object, epoch: tf.Tensor, number: tf.Tensor) -> tf.data.Dataset:
         def note(epoch: np.ndarray, *columns: np.ndarray) -> np.int32:
-            self.first_read = {int(epoch): list(map(checksum, columns))}
+            self.note_first_batch(int(epoch), columns)
             return np.int32(0)
 
         columns = tf.nest.flatten(batch, expand_composites=True)
         noted = tf.cond(
-            tf.equal(number, 0),
+            tf.equal(number, 0) & self._may_reorder,
             lambda: tf.numpy_function(note, [epoch, *columns], tf.int32),
             lambda: 0,
         )
         count = tf.shape(tf.nest.flatten(batch)[0])[0] + tf.reshape(noted, [])
 
         def take(positions: tf.Tensor) -> object:
-            return tf.nest.map_structure(lambda column: tf.gather(column, positions), batch)
+            return tf.nest.map_structure(lambda column: _rows_at(column, positions), batch)
 
         return parts_dataset(lambda n: self.plan.step(np.zeros(n)), count).map(unconverted(take))
 
@@ -84,7 +91,7 @@ class Files(Source):
         self._read, self._own = read, _existing(paths[plan.rank :: plan.ranks])
         self.examples, self.fingerprint = None, f"{checksum(np.array(paths, object)):08x}"
         share = sum(map(len, plan.step(np.zeros(plan.global_batch_size))))
-        alone = EpochPlan(0, 1, share, plan.micro_batches)
+        alone = EpochPlan(0, 1, share, plan.micro_batches, consecutive=True)
         self._stream = Stream(self._own.flat_map(read), alone, seed)
 
     def contents(self) -> list[str]:
@@ -116,6 +123,17 @@ def from_files(files: object, read: Reader, plan: EpochPlan, seed: int | None) -
     if plan.even or len(paths) < plan.ranks:
         return Stream(_existing(paths).flat_map(read), plan, seed)
     return Files(paths, read, plan, seed)
+
+
+def _rows_at(column: tf.Tensor, positions: tf.Tensor) -> tf.Tensor:
+    """`positions` are a run, which may be empty."""
+    if not isinstance(column, tf.SparseTensor):
+        return tf.gather(column, positions)
+    start = tf.one_hot(0, column.shape.rank, tf.reduce_sum(positions[:1]), dtype=tf.int64)
+    shape = tf.concat([tf.shape(positions, tf.int64), column.dense_shape[1:]], 0)
+    rows = tf.sparse.slice(column, start, shape)
+    rows.set_shape([None, *column.shape[1:]])
+    return rows
 
 
 def _existing(paths: list[str]) -> tf.data.Dataset:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from typing import Callable, Iterator, NamedTuple, Sequence
+from typing import Iterator
 
 import numpy as np
 import tensorflow as tf
@@ -14,33 +14,6 @@ from hvd_rasa.keras_compat import unconverted
 from hvd_rasa.util.arguments import non_negative
 
 
-class Quotient(NamedTuple):
-    """A term of a loss, such as a second output's, that has a denominator of its own.
-
-    On the whole batch it is `scale * numerator / denominator`, each a sum over micro-batches.
-    """
-
-    sums: tf.Tensor  # The numerator, the denominator, and the scale's own two.
-    # Of the numerator, and of the denominator if that depends on the weights. Each is a list, by
-    # variable.
-    gradients: Sequence[Sequence[tf.Tensor | None]]
-
-
-def quotient_factors(sums: tf.Tensor) -> list[tf.Tensor]:
-    """What a `Quotient`'s summed gradients are multiplied by, given its summed `sums`."""
-    numerator, denominator, *scale = tf.unstack(sums)
-    first = tf.math.divide_no_nan(tf.math.divide_no_nan(*scale), denominator)
-    return [first, -first * tf.math.divide_no_nan(numerator, denominator)]
-
-
-class WeightedGradients(NamedTuple):
-    """What one micro-batch gives to the optimizer."""
-
-    gradients: Sequence[tf.Tensor | None]
-    weight: tf.Tensor
-    quotients: Sequence[Quotient] = ()
-
-
 class MicroBatchWeight:
     def __init__(self) -> None:
         # A variable, so that a function traced under one weight also sees the next.
@@ -48,10 +21,6 @@ class MicroBatchWeight:
             self.variable = tf.Variable(1.0, dtype=tf.float32, trainable=False)
         self.depth = 0  # Open `weighted` blocks.
         self._backward_depth: int | None = None
-        # While `fit` traces a step: takes apart a loss that has several denominators.
-        self.divide: (
-            Callable[[WeightedGradients, Sequence[tf.Variable]], WeightedGradients] | None
-        ) = None
 
     @contextlib.contextmanager
     def of(self, weight: float | tf.Tensor) -> Iterator[None]:
@@ -69,18 +38,18 @@ class MicroBatchWeight:
         self._backward_depth = self.depth
         return self.variable.read_value()
 
-    def for_optimizer(
-        self, gradients: Sequence[tf.Tensor | None], variables: Sequence[tf.Variable]
-    ) -> WeightedGradients:
+    def for_optimizer(self, is_whole_batch: bool = False) -> tf.Tensor:
+        """The whole batch's gradient needs no weight."""
         backward_depth, self._backward_depth = self._backward_depth, None
+        if is_whole_batch:
+            return tf.ones([])
         if backward_depth not in (None, self.depth):
             raise HvdRasaError(
                 "Synchronised batch norm needs the weight before the forward pass. In place of "
                 "`weight=`, put the forward pass, the gradient and apply_gradients in one "
                 "`with hvd_rasa.weighted(weight):` block."
             )
-        whole = WeightedGradients(gradients, self.variable.read_value())
-        return self.divide(whole, variables) if self.divide else whole
+        return self.variable.read_value()
 
 
 @functools.lru_cache(maxsize=None)

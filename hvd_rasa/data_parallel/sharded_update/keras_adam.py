@@ -105,11 +105,11 @@ class ShardedKerasAdam:
 
         tf.cond(tf.reshape(applied, []), assign, lambda: None)
 
-    def gather_state(self) -> None:
-        """A collective. Hands the moments to rank 0's optimizer, until the next update."""
+    def gather_state(self, as_a_copy: bool) -> None:
+        """A collective. Gives the moments to rank 0's optimizer."""
         if self._has_moments:
             self._state().gather(_MOMENTS)
-            self._has_moments = False
+            self._has_moments = as_a_copy
 
     def _state(self) -> ShardedState:
         return ShardedState(self._optimizer, self._packing, self._shards, 0)

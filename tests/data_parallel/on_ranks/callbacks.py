@@ -81,7 +81,7 @@ def test_a_stop_on_one_rank_in_mid_epoch_ends_the_fit_on_all():
 
     model = compiled()
     assert model.fit(shares(), epochs=3, callbacks=[Stop()], verbose=0).epoch == [0]
-    assert int(model.optimizer.iterations.numpy()) == 2  # The second is of one pass.
+    assert int(model.optimizer.iterations.numpy()) == 3
     assert np.ptp(from_all_ranks(model.get_weights()[0]), axis=0).max() == 0
 
 

@@ -189,7 +189,7 @@ def test_ranks_with_one_seed_draw_different_masks(style):
     model, ones = keras.Sequential([keras.Input([64]), *layers]), np.ones((2 * RANKS, 64), "f")
     if style == "fit":
         model.compile(distributed("sgd", 1), "mse")
-        model.fit(hvd_rasa.shard((ones, ones[:, 0]), len(ones)), verbose=0)
+        model.fit(ones, ones[:, 0], verbose=0)
     else:
         hvd_rasa.broadcast(model)
         model(ones, training=True)

@@ -184,9 +184,31 @@ def test_synchronised_batch_norm_sees_the_whole_batch(style):
     assert_same_weights(model, train_plainly(reference, sgd()))
 
 
-def test_plain_batch_norm_ends_with_the_same_finite_statistics_on_all_ranks():
-    model = network(middle=keras.layers.BatchNormalization())
-    fitted(model, distributed("sgd", 1), shares(micro_batches=1, even=True), epochs=1)
+@pytest.mark.parametrize("of_images", [case(False, in_ci=False), True])
+def test_plain_batch_norm_sees_the_whole_batch_of_shard(of_images):
+    """Keras 2 has a kernel of its own for images, with another moving variance."""
+
+    def norm():
+        layers = [keras.layers.BatchNormalization(momentum=0.8, epsilon=0.05)]
+        around = [keras.layers.Reshape([5, 1, 1]), *layers, keras.layers.Reshape([-1])]
+        return keras.Sequential(around if of_images else layers)
+
+    def sgd():
+        return keras.optimizers.SGD(0.02)
+
+    model = fitted(network(middle=norm()), distributed(sgd(), 1), shares(micro_batches=1))
+    assert_same_weights(model, train_plainly(network(0, middle=norm()), sgd()))
+
+
+@several_ranks
+@pytest.mark.one_stack
+def test_local_statistics_are_those_of_a_share_and_end_alike_on_all_ranks():
+    norm = keras.layers.BatchNormalization(momentum=0.0)
+    model = keras.Sequential([keras.Input([4]), norm, keras.layers.Dense(2)])
+    data = shares((X[:BATCH], Y[:BATCH]), 1, shuffle=False, local_statistics=True)
+    fitted(model, distributed("sgd", 1), data, epochs=1)
+    variances = [part.var(0) for part in np.array_split(X[:BATCH], RANKS)]
+    np.testing.assert_allclose(norm.moving_variance.numpy(), np.mean(variances, 0), 1e-5)
     weights = np.concatenate([np.ravel(weight) for weight in model.get_weights()])
     assert np.ptp(from_all_ranks(weights), axis=0).max() == 0
 

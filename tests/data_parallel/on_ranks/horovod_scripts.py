@@ -1,5 +1,7 @@
 """Scripts in Horovod's idiom, against plain Keras in one process and against Horovod itself."""
 
+import importlib
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -7,6 +9,7 @@ import tensorflow as tf
 import hvd_rasa
 from hvd_rasa.cluster import job
 from hvd_rasa.keras_compat import KERAS_3
+from tests.data_parallel.on_ranks.losses import Largest
 from tests.data_parallel.on_ranks.problem import (
     RANK,
     RANKS,
@@ -94,6 +97,104 @@ def test_a_fit_script_gives_what_it_gives_under_horovod(tmp_path):
     assert_same_weights(ours, theirs)
     for name in ("loss", "lr"):
         assert logs[name] == pytest.approx(their_logs[name], 1e-5)
+
+
+def line_script(hvd, loss="mse", rows=4, batch_size=1, callbacks=(), metrics=None, **options):
+    dense = keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")
+    model, ones = keras.Sequential([keras.Input([1]), dense]), np.ones((rows, 1), "f")
+    model.compile(
+        hvd.DistributedOptimizer(keras.optimizers.SGD(0.1), **options), loss, metrics=metrics
+    )
+    y = ones * (1 + hvd.rank() * (batch_size > 1))
+    history = model.fit(ones, y, batch_size, 3, verbose=0, callbacks=list(callbacks)).history
+    return model.get_weights()[0].item(), history
+
+
+def own_log(hvd):
+    note = keras.callbacks.LambdaCallback(on_epoch_end=lambda _, logs: logs.update(f1=hvd.rank()))
+    return line_script(hvd, callbacks=[note, hvd.callbacks.MetricAverageCallback()])[1]["f1"][-1]
+
+
+def one_update(hvd, slopes, make_gradient, **options):
+    weight, sgd = tf.Variable(0.0), keras.optimizers.SGD(1.0)
+    optimizer = hvd.DistributedOptimizer(sgd, **options)
+    with tf.GradientTape() as tape:
+        loss = weight * slopes[hvd.rank()]
+    optimizer.apply_gradients([(make_gradient(optimizer, loss, weight, tape), weight)])
+    return float(weight)
+
+
+def summed_twice(hvd):
+    tape_of = getattr(hvd, "DistributedGradientTape", None) or job.horovod().DistributedGradientTape
+
+    def summed(_, loss, weight, tape):
+        return tape_of(tape, op=hvd.Sum).gradient(loss, [weight])[0]
+
+    return one_update(hvd, [-1, -1], summed, op=hvd.Sum)
+
+
+def clipped(optimizer, loss, weight, tape):
+    return tf.clip_by_value(optimizer.compute_gradients(loss, [weight], tape)[0][0], -1, 1)
+
+
+def passes(hvd, count, averages):
+    return line_script(hvd, backward_passes_per_step=count, average_aggregated_gradients=averages)[
+        0
+    ]
+
+
+SUMMED = keras.losses.MeanSquaredError(reduction="sum")
+# What Horovod 0.28.1 gives on two ranks.
+HOROVODS = {
+    "across an epoch's end": (0.5904, lambda hvd: passes(hvd, 3, True)),
+    "summed passes": (1 - 0.6**6, lambda hvd: passes(hvd, 2, False)),
+    "summed loss": (1 - 0.8**12, lambda hvd: line_script(hvd, SUMMED)[0]),
+    "unequal batches": (
+        1.5 * (1 - 0.8**3),
+        lambda hvd: line_script(hvd, "mse", 1 + 2 * RANK, 4)[0],
+    ),
+    "own log": (0.5, own_log),
+    "tape and optimizer": (2.0, summed_twice),
+    "clipping": (0.5, lambda hvd: one_update(hvd, [-4.0, 3.0], clipped)),
+}
+
+
+@pytest.mark.skipif(RANKS != 2, reason="the numbers are for two ranks")
+@pytest.mark.parametrize("is_ours", [True, case(False, in_ci=False)], ids=["ours", "horovod"])
+@pytest.mark.parametrize("name", HOROVODS)
+def test_a_script_that_divides_its_own_data_gets_horovods_numbers(name, is_ours):
+    if KERAS_3 and (name == "clipping" or not is_ours):
+        pytest.skip("only Keras 2 has compute_gradients and Horovod's own wrappers")
+    hvd = (
+        hvd_rasa
+        if is_ours
+        else job.horovod() and importlib.import_module("horovod.tensorflow.keras")
+    )
+    expected, script = HOROVODS[name]
+    assert script(hvd) == pytest.approx(expected, 1e-5)
+
+
+@pytest.mark.one_stack
+def test_a_metric_that_is_no_sum_is_averaged():
+    history = line_script(hvd_rasa, metrics=[Largest()])[1]
+    assert history["largest"][-1] == pytest.approx(1 - 0.8**11, 1e-5)
+
+
+def test_horovods_other_names():
+    hvd = hvd_rasa
+    assert (hvd.is_initialized(), hvd.cross_rank(), hvd.cross_size()) == (True, 0, 1)
+    assert int(hvd.allreduce(RANK + 2, op=hvd.Product)) == np.prod(range(2, RANKS + 2))
+    rows = hvd.allreduce(tf.IndexedSlices(tf.ones([1, 2]), tf.constant([RANK])))
+    assert rows.indices.numpy().tolist() == list(range(RANKS))
+    np.testing.assert_allclose(rows.values, 1 / RANKS)
+
+
+@pytest.mark.one_stack
+def test_the_best_model_is_kept_where_the_script_says(tmp_path):
+    best = hvd_rasa.callbacks.BestModelCheckpoint("loss", save_weights_only=True)
+    best.filepath = str(tmp_path / "best.weights.h5")
+    line_script(hvd_rasa, callbacks=[best])
+    assert [path.name for path in tmp_path.iterdir()] == ([] if RANK else ["best.weights.h5"])
 
 
 @pytest.mark.one_stack

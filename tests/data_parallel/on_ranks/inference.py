@@ -117,6 +117,13 @@ def test_an_order_that_cannot_be_restored_is_refused(change, steps, message):
         shared_model()[0].predict(change(shares()), steps=steps, verbose=0)
 
 
+@pytest.mark.one_stack
+def test_outputs_that_depend_on_the_batch_are_refused():
+    model = network(0, middle=keras.layers.Lambda(lambda x: x / tf.reduce_max(x)))
+    with pytest.raises(hvd_rasa.HvdRasaError, match="depends on the other examples"):
+        model.predict(shares(), verbose=0)
+
+
 @several_ranks
 @pytest.mark.one_stack
 def test_ranks_with_different_weights_are_refused():

@@ -84,7 +84,7 @@ class OwnStep(keras.Model):
         return {"loss": loss}
 
 
-def compare(make, x, y, weights, micro_batches, optimizer=sgd, even=True, **options):
+def compare(make, x, y, weights, micro_batches, optimizer=sgd, even=False, **options):
     """Trains for two epochs and validates, on shares and in plain Keras."""
     data = (x, y) if weights is None else (x, y, weights)
     ours, plain = make(RANK), make(0)
@@ -105,7 +105,7 @@ def compare(make, x, y, weights, micro_batches, optimizer=sgd, even=True, **opti
 
 
 @pytest.mark.parametrize("seed", [case(n, in_ci=n in IN_CI) for n in range(DRAWN)])
-def test_generated_models_losses_and_masks(seed, capfd):
+def test_generated_models_losses_and_masks(seed):
     """Over the seeds, every loss that Keras ships comes up, on each number of ranks elsewhere."""
     random = np.random.default_rng([seed, RANKS])
     names = list(np.roll(STOCK_LOSSES, RANKS)[seed::DRAWN]) + list(NEEDS_LABELS) * (seed % 2)
@@ -127,7 +127,6 @@ def test_generated_models_losses_and_masks(seed, capfd):
         loss=lambda: {name: head.make_loss() for name, head in heads.items()},
         loss_weights=lambda: {name: head.loss_weight for name, head in heads.items()},
     )
-    assert "warning" not in capfd.readouterr().err
 
 
 WORDS = sentences(np.random.default_rng(0))
@@ -170,7 +169,7 @@ def test_two_denominators_with_a_loss_scale():
 @pytest.mark.skipif(not KERAS_3, reason="Keras 2 has no CTC loss")
 def test_ctc():
     labels = np.random.default_rng(0).integers(1, CLASSES, (EXAMPLES, 2))
-    compare(tagger, WORDS, labels, None, 2, even=False, loss=keras.losses.CTC)
+    compare(tagger, WORDS, labels, None, 2, even=True, loss=keras.losses.CTC)
 
 
 @pytest.mark.one_stack
@@ -192,20 +191,20 @@ def test_unmasked_lists_are_padded_as_in_the_whole_batch():
     assert_same_weights(ours, plain)
 
 
-def test_train_on_batch_returns_the_whole_batchs_figures():
-    ours, plain = tagger(0, outputs=2), tagger(0, outputs=2)
-    ours.compile(distributed(sgd(), 1), [ignoring(), ignoring()])
-    plain.compile(sgd(), [ignoring(), ignoring()])
-    other = np.where(WORDS > 4, TAGS, -1)
-    found = ours.train_on_batch(WORDS[RANK::RANKS], [TAGS[RANK::RANKS], other[RANK::RANKS]])
-    assert found == pytest.approx(plain.train_on_batch(WORDS, [TAGS, other]), 1e-5)
-    if RANK == 0:  # The others have run out of batches.
-        found = ours.train_on_batch(WORDS, [TAGS, other], return_dict=True)
-        assert found == pytest.approx(
-            plain.train_on_batch(WORDS, [TAGS, other], return_dict=True), 1e-5
-        )
-    else:
-        plain.train_on_batch(WORDS, [TAGS, other])
+@pytest.mark.parametrize("outputs", [1, case(2, in_ci=False)])
+def test_train_on_batch_on_shares_returns_the_whole_batchs_figures(outputs):
+    ours, plain = tagger(0, outputs=outputs), tagger(0, outputs=outputs)
+    ours.compile(distributed(sgd(), 1), [ignoring()] * outputs)
+    plain.compile(sgd(), [ignoring()] * outputs)
+    targets = (TAGS, np.where(WORDS > 4, TAGS, -1))[:outputs]
+    # With one output, the last batch is rank 0's alone, and the others wait in `flush`.
+    shares = list(hvd_rasa.shard((WORDS, targets), BATCH, shuffle=False, even=outputs > 1))
+    for number, whole in enumerate(
+        tf.data.Dataset.from_tensor_slices((WORDS, targets)).batch(BATCH)
+    ):
+        expected = plain.train_on_batch(*whole)
+        if number < len(shares):
+            assert ours.train_on_batch(*shares[number]) == pytest.approx(expected, 1e-5)
     ours.optimizer.flush()
     assert_same_weights(ours, plain)
 
@@ -217,8 +216,12 @@ def by_own_count(y, logits):
     return tf.reduce_sum(losses) / tf.reduce_sum(real)
 
 
-def by_example(y, logits):
-    return tf.reduce_sum(tf.square(logits[..., 0] - tf.cast(y, tf.float32)), -1)
+def contrastive(y, logits):
+    vectors = tf.math.l2_normalize(tf.reduce_mean(logits, 1), -1)
+    scores = tf.matmul(vectors, vectors, transpose_b=True)
+    # Each example's positive is the one after it, so the order of the rows matters too.
+    following = tf.roll(tf.range(tf.shape(scores)[0]), -1, 0)
+    return tf.nn.sparse_softmax_cross_entropy_with_logits(following, scores)
 
 
 class SummedActivity(keras.layers.Layer):
@@ -227,54 +230,79 @@ class SummedActivity(keras.layers.Layer):
         return x
 
 
-class Weighted(keras.Model):
-    def train_step(self, data):
-        with hvd_rasa.weighted(tf.math.count_nonzero(data[1] >= 0)):
-            with tf.GradientTape() as tape:
-                loss = by_own_count(data[1], self(data[0]))
-            variables = self.trainable_variables
-            self.optimizer.apply_gradients(zip(tape.gradient(loss, variables), variables))
-        return {"loss": loss}
+class Centred(keras.layers.Layer):
+    def call(self, x):
+        return x - tf.reduce_mean(x, 0) / 2
 
 
-def with_weighted_step(seed):
-    model = tagger(seed)
-    return Weighted(model.inputs[0], model.outputs[0])
+class Largest(keras.metrics.Metric):
+    def __init__(self):
+        super().__init__(name="largest")
+        self.value = self.add_weight(name="value", shape=(), initializer="zeros")
+
+    def update_state(self, y, outputs, sample_weight=None):
+        self.value.assign(tf.maximum(0.9 * self.value, tf.reduce_max(outputs)))
+
+    def result(self):
+        return tf.identity(self.value)
 
 
-def circle_problem():
-    layers = [
-        keras.layers.Embedding(9, 4),
-        keras.layers.Flatten(),
-        keras.layers.UnitNormalization(),
-    ]
-    model = keras.Sequential([keras.Input([LONGEST], dtype="int64"), *layers])
-    return seeded(model, 0), keras.losses.Circle(), np.arange(EXAMPLES) // 2 % 2
+def summed():
+    return keras.losses.SparseCategoricalCrossentropy(True, ignore_class=-1, reduction="sum")
 
 
-def noisy():
-    return keras.Sequential([keras.layers.Dropout(0.5), keras.layers.BatchNormalization()])
-
-
-CHECKED = {
-    "own_count": (True, lambda: (tagger(0), by_own_count, TAGS)),
-    "summed_add_loss": (True, lambda: (tagger(0, middle=SummedActivity), ignoring(), TAGS)),
-    "circle": (True, circle_problem),
-    "by_example": (False, lambda: (tagger(0, middle=noisy), by_example, TAGS)),
-    "weighted": (False, lambda: (with_weighted_step(0), None, TAGS)),
+WHOLE_BATCH = {
+    "own_count": (None, {"loss": lambda: by_own_count}),
+    "contrastive": (None, {"loss": lambda: contrastive}),
+    "summed": (None, {"loss": summed}),
+    "summed_add_loss": (SummedActivity, {"loss": ignoring}),
+    "mixing_layer": (Centred, {"loss": ignoring}),
+    "metric": (None, {"loss": ignoring, "metrics": lambda: [Largest()]}),
 }
 
 
-@pytest.mark.parametrize("kind", [name for name in CHECKED if KERAS_3 or name != "circle"])
-def test_a_loss_of_the_users_is_checked_on_the_first_batch(kind, capfd):
-    warns, (model, loss, y) = CHECKED[kind][0], CHECKED[kind][1]()
-    model.compile(distributed(sgd(), 2), loss)
-    model.fit(hvd_rasa.shard((WORDS, y), 2 * BATCH, 2), epochs=2, verbose=0)
-    warnings = [line for line in capfd.readouterr().err.splitlines() if "hvd-rasa: warning" in line]
-    assert len(warnings) == (warns and RANK == 0)
-    assert all("do not add up" in line and "hvd_rasa.weighted" in line for line in warnings)
+@pytest.mark.parametrize(
+    ("kind", "passes"),
+    [
+        case(kind, passes, in_ci=(kind, passes) in [("contrastive", 1 + KERAS_3), ("metric", 1)])
+        for kind in WHOLE_BATCH
+        for passes in (1, 2)
+    ],
+)
+def test_what_needs_the_whole_batch_gets_it(kind, passes):
+    middle, options = WHOLE_BATCH[kind]
+    optimizer = lambda: keras.optimizers.SGD(0.01)  # noqa: E731
+    compare(lambda x: tagger(x, middle=middle), WORDS, TAGS, None, passes, optimizer, **options)
 
 
-@pytest.mark.one_stack
-def test_the_check_leaves_no_trace_in_the_weights_or_the_logs():
-    compare(tagger, WORDS, TAGS.astype("f"), None, 2, loss=lambda: by_example)
+@pytest.mark.thorough
+@pytest.mark.parametrize("passes", [1, 2])
+@pytest.mark.parametrize("loss", [contrastive, "mse"], ids=["contrastive", "mse"])
+@pytest.mark.parametrize("kind", ["ragged", "sparse"])
+def test_ragged_and_sparse_batches(kind, loss, passes):
+    class Bag(keras.Model):
+        def __init__(self, seed):
+            super().__init__()
+            self.dense = keras.layers.Dense(CLASSES)
+            self.dense.build([None, LONGEST])
+            seeded(self.dense, seed)
+
+        def call(self, x):
+            if not isinstance(x, tf.Tensor):
+                x = x.to_tensor() if kind == "ragged" else tf.sparse.to_dense(x)
+            x = tf.pad(x + 1, [[0, 0], [0, LONGEST - tf.shape(x)[1]]])  # It sees the padding.
+            return self.dense(tf.reshape(x, [-1, LONGEST]))[:, None]
+
+    words = tf.constant(WORDS / 9, tf.float32)
+    x = (
+        tf.sparse.from_dense(words)
+        if kind == "sparse"
+        else tf.RaggedTensor.from_tensor(words, padding=0)
+    )
+    data = tf.data.Dataset.from_tensor_slices((x, np.ones((EXAMPLES, 1, CLASSES), "f")))
+    ours, plain = Bag(RANK), Bag(0)
+    ours.compile(distributed(sgd(), passes), loss)
+    plain.compile(sgd(), loss)
+    ours.fit(hvd_rasa.shard(data, BATCH, passes, shuffle=False), verbose=0)
+    plain.fit(data.batch(BATCH), verbose=0)
+    assert_same_weights(ours, plain)

@@ -57,7 +57,7 @@ def test_synchronised_batch_norm_with_uneven_batches():
     model = network(middle=hvd_rasa.SyncBatchNormalization())
     model.compile(distributed("sgd", 1), "mse")
     with refused("even=True"):
-        model.fit(shares(micro_batches=1), verbose=0)
+        model.fit(X[: 2 + RANK], Y[: 2 + RANK], batch_size=1, verbose=0)
 
 
 def test_a_weight_given_too_late_for_synchronised_batch_norm():

@@ -13,7 +13,7 @@ from hvd_rasa.cluster.ranks import world
 from hvd_rasa.data_parallel import distributed_optimizer, synchroniser
 from hvd_rasa.data_parallel.synchroniser import synchroniser_of
 from hvd_rasa.keras_compat import KERAS_3, build_optimizer, is_built, optimizer_state
-from hvd_rasa.keras_fit.train_step import train_step_wrapper
+from hvd_rasa.keras_fit.train_step import step_wrapper
 from tests.data_parallel.on_ranks.problem import (
     RANK,
     RANKS,
@@ -160,6 +160,22 @@ def test_a_sharded_fit_is_saved_with_its_moments_and_goes_on(tmp_path):
     loaded = keras.models.load_model(path)
     distributed(loaded.optimizer, **SHARDED)
     assert_same_weights(fitted(loaded, None, epochs=1, first=1), reference)
+
+
+@pytest.mark.parametrize("frequency", ["epoch", case(7, in_ci=False)])
+def test_a_checkpoint_in_the_middle_of_a_sharded_fit_has_the_moments(frequency, tmp_path):
+    path = str(tmp_path / ("{epoch}.keras" if KERAS_3 else "{epoch}.h5"))
+    model, plain = network(), network(0)
+    model.compile(distributed(adam(), **SHARDED), keras.losses.MeanSquaredError())
+    saving = keras.callbacks.ModelCheckpoint(path, save_freq=frequency)
+    model.fit(shares(), epochs=2, callbacks=[saving], verbose=0)
+    plain.compile(adam(), "mse")
+    for number, batch in enumerate(whole_batches(), 1):
+        plain.train_on_batch(X[batch], Y[batch])
+        if number == (10 if frequency == "epoch" else frequency) and RANK == 0:
+            saved = keras.models.load_model(path.format(epoch=1))
+            assert_close(optimizer_state(saved.optimizer), optimizer_state(plain.optimizer))
+    assert_same_weights(model, plain)
 
 
 @pytest.mark.parametrize("options", [case({}, in_ci=KERAS_3), case(COMPILED, in_ci=False)])
@@ -338,7 +354,7 @@ def test_a_compiled_step_over_horovod_downloads_only_to_compare_ranks(monkeypatc
     monkeypatch.setattr(synchroniser, "world_backend", lambda: HorovodBackend(world()))
     model = network()
     model.compile(distributed(adam(), **COMPILED), "mse", metrics=["mae"])
-    step = tf.function(train_step_wrapper(model).train_step)
+    step = tf.function(step_wrapper(model).run)
     found = audit(step.get_concrete_function((tf.TensorSpec([None, 4]), tf.TensorSpec([None, 2]))))
     # The rendezvous and the drift check are in branches that the host decides on.
     assert len(found.no_kernel) == 2 and all(x.startswith("cond") for x in found.no_kernel)

@@ -100,6 +100,7 @@ def train_plainly(model, optimizer, loss="mse", epochs=EPOCHS):
 
 
 def distributed(optimizer, micro_batches=PASSES, **options):
+    options.setdefault("average_aggregated_gradients", True)
     return hvd_rasa.DistributedOptimizer(optimizer, micro_batches, **options)
 
 

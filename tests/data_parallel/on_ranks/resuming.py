@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from hvd_rasa import callbacks
 from hvd_rasa.keras_compat import global_seed
+from tests.data_parallel.on_ranks.losses import Largest
 from tests.data_parallel.on_ranks.problem import (
     RANK,
     X,
@@ -65,13 +66,13 @@ def folder(tmp_path):
     return from_all_ranks(tmp_path)[0]
 
 
-def full_fit(folder, data, *more):
+def full_fit(folder, data, metrics, *more):
     model, factor = network(0), tf.Variable(1.0, trainable=False)
 
     def loss(y, prediction):
         return factor * tf.reduce_mean(tf.square(y - prediction), -1)
 
-    model.compile(distributed(keras.optimizers.Adam(0.02, name="adam")), loss, metrics=["mae"])
+    model.compile(distributed(keras.optimizers.Adam(0.02, name="adam")), loss, metrics=metrics())
     own = [Cyclic(factor), keras.callbacks.LearningRateScheduler(lambda _, rate: 0.9 * float(rate))]
     given = [callbacks.Snapshots(folder, 1e-9), *(own if RANK == 0 else []), *more]
     return model, model.fit(data(), epochs=3, callbacks=given, verbose=0).history
@@ -81,15 +82,27 @@ def of_unknown_length():
     return shares(tf.data.Dataset.from_tensor_slices((X, Y)).filter(lambda x, y: True))
 
 
-@pytest.mark.parametrize("data", [case(shares, in_ci=False), of_unknown_length])
-def test_callbacks_variables_and_logs_go_on_as_if_never_stopped(folder, data, capfd):
-    expected, logs = full_fit(folder / "whole", data)
+def own_batches():
+    """With 9 in an epoch, the second epoch starts within an update."""
+    return tf.data.Dataset.from_tensor_slices((X[RANK::4][:27], Y[RANK::4][:27])).batch(3)
+
+
+@pytest.mark.parametrize(
+    ("data", "metrics", "stop"),
+    [
+        case(shares, lambda: ["mae"], 3, in_ci=False),
+        case(of_unknown_length, lambda: ["mae", Largest()], 3, in_ci=True),
+        case(own_batches, lambda: ["mae"], 5, in_ci=False),
+    ],
+)
+def test_callbacks_variables_and_logs_go_on_as_if_never_stopped(folder, data, metrics, stop, capfd):
+    expected, logs = full_fit(folder / "whole", data, metrics)
     with pytest.raises(Stopped):
-        full_fit(folder / "stopped", data, Stop(1, 6))
-    model, history = full_fit(folder / "stopped", data)
+        full_fit(folder / "stopped", data, metrics, Stop(1, stop))
+    model, history = full_fit(folder / "stopped", data, metrics)
     assert ("Resuming from epoch 2, step 3" in capfd.readouterr().err) == (RANK == 0)
     assert_same_weights(model, expected, 1e-6)
-    for name in ("loss", "mae"):
+    for name in logs:
         np.testing.assert_allclose(history[name], logs[name], 1e-5)
 
 
@@ -97,7 +110,9 @@ def scaled(factor):
     return lambda y, prediction: factor * tf.reduce_mean(tf.square(y - prediction), -1)
 
 
-def small_fit(folder, *more, loss=None, activation="tanh", kernel=None, rate=0.1, **options):
+def small_fit(
+    folder, *more, loss=None, activation="tanh", kernel=None, rate=0.1, held_out=0, **options
+):
     """Unseeded, so that its fresh weights differ each time."""
     layers = [keras.Input([4]), keras.layers.Dense(3, activation), keras.layers.Dense(2)]
     model = keras.Sequential(layers)
@@ -111,7 +126,8 @@ def small_fit(folder, *more, loss=None, activation="tanh", kernel=None, rate=0.1
     )
     schedule = keras.callbacks.LearningRateScheduler(lambda epoch: rate)
     given = [callbacks.Snapshots(folder, 1e-9), schedule, *more]
-    model.fit(shares((X[:52], Y[:52])), callbacks=given, verbose=0)
+    validation = tf.data.Dataset.from_tensors((X + held_out, Y))
+    model.fit(shares((X[:52], Y[:52])), validation_data=validation, callbacks=given, verbose=0)
 
 
 CHANGES = {
@@ -127,6 +143,7 @@ CHANGES = {
     "loss weights": ({}, {"loss_weights": [2.0]}, "code or loss"),
     "activation": ({}, {"activation": "relu"}, "code or loss"),
     "loaded weights": ({"kernel": 0.1}, {"kernel": 0.2}, "starting weights"),
+    "validation": ({}, {"held_out": 1}, "data's contents"),
     "schedule": ({}, {"rate": 0.2}, "callback LearningRateScheduler"),
 }
 
@@ -135,9 +152,9 @@ CHANGES = {
 def test_only_the_same_job_resumes(folder, change, capfd, unseeded):
     before, after, named = CHANGES[change]
     with pytest.raises(Stopped):
-        small_fit(folder, Stop(0, 2), **before)
+        small_fit(folder, Stop(0, 1), **before)
     with pytest.raises(Stopped):
-        small_fit(folder, Stop(0, 3), **after)
+        small_fit(folder, Stop(0, 2), **after)
     if RANK == 0:
         expected = (
             f"starts afresh: its {named} changed" if named else "Resuming from epoch 1, step 1"

@@ -1,5 +1,7 @@
 """Sharded input is disjoint and complete, and reshuffled in every epoch."""
 
+import contextlib
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -137,14 +139,16 @@ def test_an_order_that_ranks_would_not_share_is_refused(kind):
 
 @several_ranks
 @pytest.mark.parametrize("differs", [True, case(False, in_ci=False)])
-def test_a_generator_that_shuffles_by_itself_gets_a_warning(differs, capfd):
+def test_a_generator_that_shuffles_by_itself_is_refused(differs):
     order = np.random.default_rng(RANK * differs).permutation(len(X))
-    specs = (tf.TensorSpec([4]), tf.TensorSpec([2]))
-    # Inputs that each rank augments in its own way are no fault.
+    specs = (tf.TensorSpec([4]), tf.TensorSpec([2]), tf.TensorSpec([]))
+    # Inputs that each rank augments in its own way are no fault, and equal weights no excuse.
     data = tf.data.Dataset.from_generator(
-        lambda: zip(X[order] + RANK, Y[order]), output_signature=specs
+        lambda: zip(X[order] + RANK, Y[order], np.ones(len(X))), output_signature=specs
     )
     model = network()
     model.compile(distributed("sgd"), "mse")
-    model.fit(shares(data), epochs=2, verbose=0)
-    assert capfd.readouterr().err.count("ranks read different examples") == (differs and RANK == 0)
+    refusal = pytest.raises(hvd_rasa.HvdRasaError, match="Ranks read different examples")
+    with refusal if differs else contextlib.nullcontext():
+        model.fit(shares(data), epochs=2, verbose=0)
+    assert int(model.optimizer.iterations) == (1 if differs else 20)
