@@ -31,7 +31,6 @@ test test-all: environments
 	$(MAKE) lint
 	$(MAKE) --jobs 2 --keep-going --output-sync $(SUITES) CHOICE="$(CHOICE)"
 
-# These come before any suite, since a build replaces compiled kernels that suites are using.
 environments:
 	launch/envs/system-packages
 	$(MAKE) --jobs 3 --output-sync $(ENVIRONMENTS)

@@ -1,10 +1,9 @@
-"""Packaging: the Python code, the compiled kernels, and `hvd_rasa.pth` at the top."""
+"""Packaging: the Python code, and `hvd_rasa.pth` at the top."""
 
 import platform
 from pathlib import Path
 
-import pybind11
-from setuptools import Extension, find_packages, setup
+from setuptools import find_packages, setup
 from setuptools.command.build_py import build_py
 
 if platform.system() == "Windows":
@@ -12,39 +11,6 @@ if platform.system() == "Windows":
 
 HERE = Path(__file__).parent
 START_UP_HOOK = "hvd_rasa.pth"
-
-KERNELS = Path("hvd_rasa/kernels/native")
-BINDINGS, EXPORTS = KERNELS / "bindings.cc", KERNELS / "exports.map"
-HEADERS = sorted(map(str, KERNELS.glob("*.h")))
-COMMON_FLAGS = ["-std=c++17", "-fvisibility=hidden", "-g0"]
-INSTRUCTION_SETS = {"portable": []}
-if platform.machine() == "x86_64":
-    INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma"]
-    INSTRUCTION_SETS["avx512"] = ["-mavx512f", "-mavx512dq", "-mfma"]
-
-
-def kernels(name: str, flags: list) -> Extension:
-    """A plain shared library with no Python in it, which the bindings open at run time."""
-    tuning = ["-O3", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=fast"]
-    return Extension(
-        f"hvd_rasa.kernels._{name}",
-        sources=sorted(str(path) for path in KERNELS.glob("*.cc") if path != BINDINGS),
-        depends=[*HEADERS, str(EXPORTS)],
-        extra_compile_args=[*COMMON_FLAGS, "-fopenmp", *tuning, *flags],
-        extra_link_args=["-fopenmp", f"-Wl,--version-script={EXPORTS}"],
-    )
-
-
-def bindings() -> Extension:
-    """The one Python module, which serves every build of the kernels."""
-    return Extension(
-        "hvd_rasa.kernels._bindings",
-        sources=[str(BINDINGS)],
-        depends=HEADERS,
-        include_dirs=[pybind11.get_include()],
-        libraries=["dl"],
-        extra_compile_args=[*COMMON_FLAGS, "-O2", "-ftree-vectorize"],
-    )
 
 
 class BuildWithStartUpHook(build_py):
@@ -66,11 +32,7 @@ setup(
     license="Apache-2.0",
     python_requires=">=3.8",
     packages=find_packages(include=["hvd_rasa", "hvd_rasa.*"]),
-    package_data={"hvd_rasa": ["py.typed"], "": ["*.pyi"]},
-    ext_modules=[
-        bindings(),
-        *(kernels(name, flags) for name, flags in INSTRUCTION_SETS.items()),
-    ],
+    package_data={"hvd_rasa": ["py.typed"]},
     install_requires=[
         "cloudpickle",
         "filelock>=3.12",

@@ -12,15 +12,15 @@ import time
 from pathlib import Path
 from typing import Callable, TypeVar
 
-from benchmarks.rasa_fits import fits_in, runner_for
+import numpy as np
+
+from benchmarks.rasa_fits import engine_of, fits_in
 from benchmarks.rasa_runs import with_epochs
 from benchmarks.runs import copy_project
-from hvd_rasa.frameworks.rasa.device.shapes import shares_of
-from hvd_rasa.frameworks.rasa.fit.device_runner import DeviceRunner
 from hvd_rasa.frameworks.rasa.fit.task import Fit
-from hvd_rasa.util.patching import replaced
+from hvd_rasa.frameworks.rasa.models.inputs import Step
 
-_EPOCHS, _RANKS = 100, 2
+_EPOCHS = 100
 T = TypeVar("T")
 
 
@@ -29,32 +29,17 @@ def _timed(work: Callable[..., T], *arguments: object) -> tuple[T, float]:
     return work(*arguments), time.perf_counter() - start
 
 
-def preparation(fit: Fit) -> None:
-    runner, data = runner_for(fit), fit.task.training
-    batches = data.sampler.batches(_EPOCHS - 1)[:-1]
-    seconds = [
-        _timed(lambda x: runner.gradients.upload(runner.shares(data, x), 0), batch)[1]
-        for batch in batches * 5
-    ]
-    print(f"preparing a step of {len(batches[0])}: {statistics.median(seconds) * 1e3:.2f} ms")
-
-
-def compilations(fit: Fit) -> None:
-    """As the first of two ranks. A first call's time includes tracing and running."""
-    data, batcher = fit.task.training, fit.task.batcher
-    with replaced(DeviceRunner, "shares", lambda _, x, y: shares_of(x, y, 0, _RANKS, batcher)):
-        runner, planning = _timed(runner_for, fit)
-        batches = (batch for epoch in range(_EPOCHS) for batch in data.sampler.batches(epoch))
-        shares = [share for batch in batches for share in runner.shares(data, batch)]
-    gradients, seconds = runner.gradients, []
-    for share in {gradients.shape_of(x).tobytes(): x for x in shares}.values():
-        (upload,) = gradients.upload([share], 0)
-        (whole, _), forward = _timed(gradients.program(upload, True, False), upload)
-        (gradient, _), backward = _timed(gradients.program(upload, False, False), upload, whole)
-        seconds += [forward, backward]
-    seconds.append(_timed(runner.synchroniser.apply_summed, gradient)[1])
-    print(f"building the model and planning the shapes: {planning:.0f} s")
-    print(f"{len(seconds)} compilations: {sum(seconds):.0f} s,", *(f"{x:.0f}" for x in seconds))
+def measure(fit: Fit) -> None:
+    engine, data = engine_of(fit), fit.task.training
+    seconds = []
+    for epoch in (0, _EPOCHS // 2, _EPOCHS - 1):
+        step = Step.of(data.sampler.batches(epoch)[0], 0, 0, training=True)
+        seconds.append(_timed(engine.step, data, step, True, 1.0)[1])
+    print("the first step of each shape:", ", ".join(f"{x:.0f} s" for x in seconds))
+    own = [np.arange(len(step.examples))]
+    steps = [step._replace(examples=batch) for batch in data.sampler.batches(epoch)[:-1]]
+    seconds = [_timed(engine.source.calls, data, each, own)[1] for each in steps * 5]
+    print(f"preparing a step of {len(own[0])}: {statistics.median(seconds) * 1e3:.2f} ms")
 
 
 def main() -> None:
@@ -64,8 +49,7 @@ def main() -> None:
         folder = Path(scratch, "project")
         copy_project(parser.parse_args().project, folder, [with_epochs(_EPOCHS)])
         fit = fits_in(folder, "xla")[0]
-    preparation(fit)
-    compilations(fit)
+    measure(fit)
 
 
 if __name__ == "__main__":

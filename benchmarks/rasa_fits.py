@@ -11,19 +11,19 @@ from typing import Sequence
 import rasa.model_training
 
 from hvd_rasa.cluster.group import Group
-from hvd_rasa.frameworks.rasa.fit import engines
-from hvd_rasa.frameworks.rasa.fit.device_runner import DeviceRunner
+from hvd_rasa.frameworks.rasa.engines.device import DeviceEngine
+from hvd_rasa.frameworks.rasa.fit import request
 from hvd_rasa.frameworks.rasa.fit.task import Fit, Work
 from hvd_rasa.frameworks.rasa.graph.runner import on_this_rank
 from hvd_rasa.frameworks.rasa.patches import training_patches
-from hvd_rasa.util.patching import installed, replaced
+from hvd_rasa.util.patching import Patch, installed
 
 
 class _Prepared(BaseException):
     """Rasa would wrap an ordinary exception."""
 
 
-def fits_in(folder: Path, engine: str) -> list[Fit]:
+def fits_in(folder: Path | str, engine: str) -> list[Fit]:
     fits: list[Fit] = []
 
     def stop(ready: Sequence[Work]) -> None:
@@ -34,13 +34,23 @@ def fits_in(folder: Path, engine: str) -> list[Fit]:
         stack.callback(os.chdir, os.getcwd())
         os.chdir(folder)
         stack.enter_context(installed(training_patches()))
-        stack.enter_context(replaced(engines, "first_choice", lambda *_: engine))
+        stack.enter_context(
+            installed(
+                [
+                    Patch(
+                        request,
+                        "choose_engine",
+                        lambda stock, *x: stock(*x)._replace(engine=engine),
+                    )
+                ]
+            )
+        )
         with on_this_rank(train=stop), contextlib.suppress(_Prepared):
             rasa.model_training.train("domain.yml", "config.yml", ["data"])
     return fits
 
 
-def runner_for(fit: Fit, on_gpu: bool = False, bfloat16: bool = False) -> DeviceRunner:
+def engine_of(fit: Fit, **options: object) -> DeviceEngine:
     """On this process alone, and with a model of its own."""
-    task = replace(fit.task, options=replace(fit.task.options, on_gpu=on_gpu, bfloat16=bfloat16))
-    return DeviceRunner(task, task.recipe.make(), Group(), 0)
+    task = replace(fit.task, options=fit.task.options._replace(**options))  # type: ignore[arg-type]
+    return DeviceEngine(task, task.recipe.make(), Group(), 0)

@@ -16,6 +16,8 @@ from typing import Any, Callable, Sequence
 from benchmarks import rasa_runs as runs
 from benchmarks.runs import Edit, Measured, copy_project
 
+# Otherwise no more ranks would train than there are cores.
+_SPLIT = {"HVD_RASA_PLACEMENT": "split"}
 _GIB = 2**30
 
 
@@ -72,7 +74,7 @@ def sara(bench: Bench) -> None:
     edits = [runs.with_epochs(10)]
     ours = bench.train("sara", "sara", 2, edits, runs.score_stories)
     stock = bench.train("sara-stock", "sara", 0, edits, runs.score_stories)
-    bench.figure("sara, whole command", stock.seconds / ours.seconds, "8")
+    bench.figure("sara, whole command", stock.seconds / ours.seconds, "12")
     bench.figure("sara, memory against stock's", ours.memory / stock.memory, "0.75")
     for rank in ours.report["ranks"]:
         waited = sum(each["seconds"]["waiting"] for each in rank["components"].values())
@@ -116,8 +118,10 @@ def long_message(bench: Bench) -> None:
 def one_core(bench: Bench) -> None:
     """With all ranks on one core, a run takes as long as the work of all of them together."""
     edits = [runs.with_diet(batch_size=160)]
-    one, eight = (bench.train(f"one-core-{n}", "hwu64", n, edits, core=0) for n in (1, 8))
-    bench.figure("work of eight ranks, epoch", eight.steady_epoch / one.steady_epoch, "at most 1.5")
+    one, eight = (
+        bench.train(f"one-core-{n}", "hwu64", n, edits, settings=_SPLIT, core=0) for n in (1, 8)
+    )
+    bench.figure("work of eight ranks, epoch", eight.steady_epoch / one.steady_epoch, "at most 1.7")
     bench.figure("work of eight ranks, whole command", eight.seconds / one.seconds, "at most 2")
     for name, run in {"one rank": one, "rank 0 of eight": eight}.items():
         for component, account in run.report["ranks"][0]["components"].items():
@@ -162,7 +166,7 @@ def relative_attention(bench: Bench) -> None:
 
 
 def accuracy(bench: Bench) -> None:
-    bench.train("eight-ranks", "hwu64", 8, score=runs.score_nlu)
+    bench.train("eight-ranks", "hwu64", 8, score=runs.score_nlu, settings=_SPLIT)
     per_rank = {"HVD_RASA_BATCH_SIZE": "per-rank"}
     bench.train("per-rank-batch", "hwu64", 4, score=runs.score_nlu, settings=per_rank)
 

@@ -7,7 +7,16 @@ import functools
 import re
 import sys
 from types import ModuleType
-from typing import TYPE_CHECKING, Callable, ContextManager, Iterator, NamedTuple, Sequence, TypeVar
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Callable,
+    ContextManager,
+    Iterator,
+    NamedTuple,
+    Sequence,
+    TypeVar,
+)
 
 import numpy as np
 import tensorflow as tf
@@ -128,11 +137,6 @@ def gpus_in_use() -> list[int] | None:
 def horovod_sum(hvd: ModuleType) -> Callable[..., tf.Tensor]:
     """Horovod's allreduce operation itself. Its public wrapper adds casts and a name scope."""
     return functools.partial(hvd.mpi_ops._allreduce, op=hvd.Sum)
-
-
-def gradient_of(operation_type: str) -> Callable[..., list[tf.Tensor | None]]:
-    """TensorFlow's own gradient function, whatever overrides it in a graph."""
-    return ops._gradient_registry.lookup(operation_type)
 
 
 def replacing_cond(
@@ -518,7 +522,7 @@ def call_unchecked(
 
 def call_on_tensors(
     function: tf.types.experimental.ConcreteFunction, tensors: list[tf.Tensor]
-) -> list[tf.Tensor]:
+) -> Any:
     """Like `call_unchecked`, for eager tensors."""
     return function._call_flat(tensors, function.captured_inputs)
 

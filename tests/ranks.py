@@ -54,6 +54,7 @@ class Started:
             # Horovod's thread and OpenMP's would spin on cores that other ranks need.
             "HOROVOD_CYCLE_TIME": "10",
             "OMP_WAIT_POLICY": "passive",
+            "HVD_RASA_PLACEMENT": "split",  # Left to itself, each small model takes one rank.
             **{name: str(value) for name, value in variables.items()},
             "HOROVOD_STARTED_BY_TEST": self._mark,
         }

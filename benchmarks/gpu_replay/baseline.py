@@ -6,7 +6,6 @@ the sparse product is replaced. The batch's lengths, and the CRF's branches on t
 
 from __future__ import annotations
 
-from types import SimpleNamespace
 from typing import Callable, Sequence
 
 import numpy as np
@@ -15,27 +14,29 @@ from rasa.utils.tensorflow.layers import DenseForSparse
 from rasa.utils.tensorflow.models import RasaModel
 
 from hvd_rasa.frameworks.rasa import Stock
-from hvd_rasa.frameworks.rasa.step.randomness import Randomness
+from hvd_rasa.frameworks.rasa.engines.device_ops import Settings
+from hvd_rasa.frameworks.rasa.engines.own_model import Share, Swaps
 from hvd_rasa.util.patching import Patch, installed
 
 
 def stock_step(
-    model: RasaModel, batch: Sequence[np.ndarray]
+    model: RasaModel, arrays: Sequence[np.ndarray]
 ) -> tuple[tf.types.experimental.GenericFunction, list[tf.Tensor]]:
-    """Returns the step, and its arguments: random keys, and the sparse indices and values."""
+    """Returns the step, and its arguments: the random key, and the sparse indices and values."""
+    share, batch = Share(*map(tf.constant, arrays[:4])), arrays[4:]
     indices = [at for at, x in enumerate(batch) if x.ndim == 2 and x.dtype == np.int64]
     places = [place for at in indices for place in (at, at + 1)]
 
-    def step(keys: tf.Tensor, *sparse: tf.Tensor) -> tf.Tensor:
+    def step(header: tf.Tensor, *sparse: tf.Tensor) -> tf.Tensor:
         given = dict(zip(places, sparse))
         tensors = [given[at] if at in given else tf.constant(x) for at, x in enumerate(batch)]
         # Draws that depend only on a key let two machines be compared.
-        draws = Randomness(SimpleNamespace(in_common=False), keys, noisy=True)
+        draws = Swaps(model, share._replace(header=header), Settings(True, True, True, False), True)
         patches = [Patch(DenseForSparse, "call", _sparse_product), Patch(tf, "cond", _crf_branch)]
-        with installed([*draws.patches(), *patches]):
+        with installed([*draws.of_draws(), *patches]):
             return model.train_step(tuple(tensors))["t_loss"]
 
-    arguments = [tf.constant([1, 2]), *(tf.constant(batch[place]) for place in places)]
+    arguments = [share.header, *(tf.constant(batch[place]) for place in places)]
     return tf.function(step, jit_compile=True), arguments
 
 

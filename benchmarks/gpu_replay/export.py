@@ -9,32 +9,47 @@ import argparse
 import tempfile
 from pathlib import Path
 
+import numpy as np
+import tensorflow as tf
+
 from benchmarks.gpu_replay.baseline import stock_step
 from benchmarks.gpu_replay.bundle import Bundle
 from benchmarks.gpu_replay.exporter import GRADIENT, Exporter
-from benchmarks.rasa_fits import fits_in, runner_for
+from benchmarks.rasa_fits import engine_of, fits_in
 from benchmarks.runs import copy_project
+from hvd_rasa.data_parallel.synchroniser import synchroniser_of
+from hvd_rasa.frameworks.rasa.engines.own_model import OwnModel
 from hvd_rasa.frameworks.rasa.fit.task import Fit
+from hvd_rasa.frameworks.rasa.models.inputs import Step
 
 
 def export(fit: Fit) -> Bundle:
     """The batch is the first of the last epoch, in the shape that training would give it."""
-    runner, data = runner_for(fit, on_gpu=True), fit.task.training
-    batch, model = data.sampler.batches(fit.task.epochs - 1)[0], runner.model
-    shares = runner.shares(data, batch)
-    if len(shares) > 1:
-        raise SystemExit("The batch needs micro-batches. Raise HVD_RASA_MEMORY_BUDGET.")
-    weights = model.trainable_variables
+    engine, data = engine_of(fit, on_gpu=True), fit.task.training
+    batch, model = data.sampler.batches(fit.task.epochs - 1)[0], engine.model
+    step, weights = Step.of(batch, 0, 0, training=True), model.trainable_variables
     length = sum(weight.shape.num_elements() for weight in weights)
     exporter = Exporter(f"{fit.task.name}, {length:,} weights, {len(batch)} examples", weights)
 
-    (upload,) = runner.gradients.upload(shares, 0)
-    program = runner.gradients.program(upload, forward_only=False, is_alone=True)
-    exporter.add("passes", program.function, program.arguments(upload, None), GRADIENT)
+    (call,) = engine.source.calls(data, step, [np.arange(len(batch))])
+    if not call.program.is_whole_update:
+        raise SystemExit("The batch needs micro-batches. Raise HVD_RASA_MEMORY_BUDGET.")
+
+    @tf.function(jit_compile=True, autograph=False)
+    def passes(buffer: tf.Tensor) -> tf.Tensor:
+        return engine.gradient([call._replace(arguments=[buffer])], decodes=False).gradient
+
+    exporter.add("passes", passes, [tf.constant(call.arguments[0])], GRADIENT)
     gradient = exporter.seed(GRADIENT, [length], 0.01)
-    exporter.add("update", runner.synchroniser.compiled_update, [gradient])
-    runner.end_training()
-    exporter.add("baseline", *stock_step(model, data.examples.collate(batch, batch)), "loss")
+    synchroniser = synchroniser_of(model.optimizer)
+    assert synchroniser
+    exporter.add("update", synchroniser.compiled_update, [gradient])
+    engine.end_training()
+    exporter.add(
+        "baseline",
+        *stock_step(model, OwnModel.arguments(data, step, np.arange(len(batch)))),
+        "loss",
+    )
     exporter.bundle.updates = {"hvd-rasa": ["passes", "update"], "baseline": ["baseline"]}
     return exporter.bundle
 

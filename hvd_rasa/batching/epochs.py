@@ -26,7 +26,7 @@ class EpochPlan:
         if self.consecutive:
             shares = np.array_split(np.arange(len(lengths)), self.ranks)
         else:
-            shares = deal(lengths, self.ranks)
+            shares = [deal(lengths, rank, self.ranks) for rank in range(self.ranks)]
         micro_batches = np.array_split(shares[self.rank], self.micro_batches)
         if self.even:  # One that is empty on all ranks would give batch norm no statistics.
             return micro_batches[: math.ceil(len(lengths) / self.ranks)]

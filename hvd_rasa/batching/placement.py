@@ -2,31 +2,34 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass
-from typing import NamedTuple, Sequence
+from typing import Hashable, Mapping, NamedTuple, Sequence
 
-# Estimates are rough, and a split never leaves a rank idle, so training alone must clearly win.
+# Estimates are rough, so more ranks must clearly help a model. And a split never leaves a rank
+# idle, so training side by side must clearly win too.
 _WORTHWHILE = 0.9
 
 
 @dataclass(frozen=True)
-class Cost:
-    """Estimated seconds. They come from sizes and never from a clock, so that runs repeat."""
-
-    repeated: float  # Work that every participating rank repeats, such as tracing.
-    divisible: float
-    communication: float
-
-    def on(self, ranks: int) -> float:
-        return self.repeated + self.divisible / ranks + self.communication * (ranks > 1)
-
-
-@dataclass(frozen=True)
 class Model:
-    cost: Cost
+    # Estimated, for each number of ranks that it may have. They come from sizes and never from a
+    # clock, so that runs repeat.
+    seconds: Mapping[int, float]
     owner: int
     movable: bool  # If not, its owner must be among its ranks.
-    widths: Sequence[int]  # The numbers of ranks that it may have, in ascending order.
+    seats: Sequence[int]  # The ranks that may train it.
+
+    @property
+    def widths(self) -> list[int]:
+        """The numbers of ranks that make it faster than any fewer do, in ascending order."""
+        best = min(self.seconds.values())
+        widest = min(width for width, x in self.seconds.items() if x * _WORTHWHILE <= best)
+        widths: list[int] = []
+        for width in sorted(x for x in self.seconds if x <= widest):
+            if not widths or self.seconds[width] < self.seconds[widths[-1]]:
+                widths.append(width)
+        return widths
 
 
 class Turn(NamedTuple):
@@ -34,52 +37,62 @@ class Turn(NamedTuple):
     team: tuple[int, ...]
 
 
-def place(models: Sequence[Model], ranks: int) -> list[Turn]:
+def seats_of(hardware: Sequence[Hashable], room: Sequence[int]) -> list[int]:
+    """The first ranks on each piece of `hardware`, as many as it has `room` for. Both are by
+    rank."""
+    taken: Counter[Hashable] = Counter()
+    seats = []
+    for rank, piece in enumerate(hardware):
+        taken[piece] += 1
+        seats += [rank] * (taken[piece] <= room[rank])
+    return seats
+
+
+def place(models: Sequence[Model]) -> list[Turn]:
     """Each rank takes its turns in this order, so no two teams can wait for each other.
 
     Starting from one rank each, the slowest model is widened until none can be, and the widths with
     the shortest schedule are kept.
     """
-    shortest, best = _schedule(models, [model.widths[-1] for model in models], ranks)
-    shortest *= _WORTHWHILE
-    widths = [model.widths[0] for model in models]
+    choices = [model.widths for model in models]
+    best = _schedule(models, [widths[-1] for widths in choices])
+    shortest = seconds_of(models, best) * _WORTHWHILE
     while len(models) > 1:
-        seconds, turns = _schedule(models, widths, ranks)
-        if seconds < shortest:
+        turns = _schedule(models, [widths[0] for widths in choices])
+        if (seconds := seconds_of(models, turns)) < shortest:
             shortest, best = seconds, turns
-        narrow = [index for index, model in enumerate(models) if widths[index] < model.widths[-1]]
+        narrow = [index for index, widths in enumerate(choices) if widths[1:]]
         if not narrow:
             break
-        slowest = max(narrow, key=lambda index: models[index].cost.on(widths[index]))
-        widths[slowest] = next(x for x in models[slowest].widths if x > widths[slowest])
+        choices[max(narrow, key=lambda index: models[index].seconds[choices[index][0]])].pop(0)
     return best
 
 
 def seconds_of(models: Sequence[Model], turns: Sequence[Turn]) -> float:
     """Returns the estimated time until the last rank is done."""
+    return max(_free_at(models, turns).values())
+
+
+def _free_at(models: Sequence[Model], turns: Sequence[Turn]) -> dict[int, float]:
     free_at: dict[int, float] = {}
     for model, team in turns:
-        end = max(free_at.get(rank, 0) for rank in team) + models[model].cost.on(len(team))
+        end = max(free_at.get(rank, 0) for rank in team) + models[model].seconds[len(team)]
         free_at.update(dict.fromkeys(team, end))
-    return max(free_at.values())
+    return free_at
 
 
-def _schedule(
-    models: Sequence[Model], widths: Sequence[int], ranks: int
-) -> tuple[float, list[Turn]]:
+def _schedule(models: Sequence[Model], widths: Sequence[int]) -> list[Turn]:
     """List scheduling. Models that any one rank can train come last, to fill the gaps."""
-    seconds = [model.cost.on(width) for model, width in zip(models, widths)]
-    free_at, turns = [0.0] * ranks, []
+    turns: list[Turn] = []
     for index in sorted(
-        range(len(models)), key=lambda x: (-widths[x], models[x].movable, -seconds[x])
+        range(len(models)),
+        key=lambda x: (-widths[x], models[x].movable, -models[x].seconds[widths[x]]),
     ):
-        owner = models[index].owner
+        model, free_at = models[index], _free_at(models, turns)
         # On its owner, a model's weights need not travel.
-        team = sorted(range(ranks), key=lambda x: (free_at[x], x != owner))[: widths[index]]
-        if owner not in team and not models[index].movable:
-            team[-1] = owner
-        end = max(free_at[rank] for rank in team) + seconds[index]
-        for rank in team:
-            free_at[rank] = end
+        ranked = sorted(model.seats, key=lambda x: (free_at.get(x, 0), x != model.owner))
+        team = ranked[: widths[index]]
+        if model.owner not in team and not model.movable:
+            team[-1] = model.owner
         turns.append(Turn(index, tuple(sorted(team))))
-    return max(free_at), turns
+    return turns

@@ -26,16 +26,15 @@ class Footprint:
         return float(self.of_prefixes(np.sort(lengths))[-1]) if len(lengths) else 0.0
 
 
-def deal(lengths: np.ndarray, ranks: int) -> list[np.ndarray]:
-    """Returns each rank's positions in a batch whose examples have `lengths`, shortest first.
+def deal(lengths: np.ndarray, rank: int, ranks: int) -> np.ndarray:
+    """Returns a rank's positions in a batch whose examples have `lengths`, shortest first.
 
     Dealing in snake order from the longest gives every rank nearly the same number of examples
     and of tokens, so that none waits for another.
     """
-    longest_first = np.argsort(-lengths, kind="stable")
-    lap, seat = np.divmod(np.arange(len(lengths)), ranks)
-    rank_of = np.where(lap % 2 == 0, seat, ranks - 1 - seat)
-    return [longest_first[rank_of == rank][::-1] for rank in range(ranks)]
+    longest_first = (-lengths).argsort(kind="stable")
+    seats = np.arange(len(lengths)) % (2 * ranks)
+    return longest_first[(seats == rank) | (seats == 2 * ranks - 1 - rank)][::-1].copy()
 
 
 @dataclass(frozen=True)
@@ -49,17 +48,19 @@ class MicroBatcher:
 
     def split(self, lengths: np.ndarray) -> list[slice]:
         """Cuts ascending `lengths` into micro-batches. An example over the budget goes alone."""
-        shared = int(np.searchsorted(lengths, self.alone_above, side="right"))
+        shared = int(lengths.searchsorted(self.alone_above, side="right"))
         slices, start = [], 0
         while start < shared:
             sizes = self.footprint.of_prefixes(lengths[start:shared])
-            stop = start + max(1, int(np.searchsorted(sizes, self.budget, side="right")))
+            stop = start + max(1, int(sizes.searchsorted(self.budget, side="right")))
             slices += self._split_padding(lengths, start, stop)
             start = stop
         return slices + [slice(index, index + 1) for index in range(shared, len(lengths))]
 
     def _split_padding(self, lengths: np.ndarray, start: int, stop: int) -> list[slice]:
         """Cuts recursively where most padding is saved, while that pays for a micro-batch."""
+        if not (self.footprint.per_padded_token or self.footprint.per_padded_pair):
+            return [slice(start, stop)]
         own = lengths[start:stop]
         heads = self.footprint.of_prefixes(own)
         if len(own) > 1 and heads[-1] > self.overhead:
@@ -79,7 +80,7 @@ def plan_step(
     lengths: np.ndarray, rank: int, ranks: int, batcher: MicroBatcher
 ) -> list[np.ndarray]:
     """Returns one rank's micro-batches, as positions in the global batch. There may be none."""
-    share = deal(lengths, ranks)[rank]
+    share = deal(lengths, rank, ranks)
     return [share[span] for span in batcher.split(lengths[share])]
 
 

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Iterable, Sequence
+from typing import Iterable, Sequence
 
 import numpy as np
-
-if TYPE_CHECKING:
-    from scipy.sparse import spmatrix
+from scipy.sparse import csr_matrix, spmatrix
 
 
 @dataclass(frozen=True)
@@ -20,14 +18,33 @@ class Spans:
 
     @classmethod
     def of(cls, sizes: Iterable[int]) -> Spans:
-        counted = np.fromiter(sizes, np.int64)
-        return cls(np.cumsum(counted) - counted, counted)
+        counted = sizes if isinstance(sizes, np.ndarray) else np.fromiter(sizes, np.int64)
+        return cls(counted.cumsum() - counted, counted)
 
     def elements(self, chosen: np.ndarray) -> np.ndarray:
         """Returns the indices into the flat array of the `chosen` stretches, concatenated."""
         sizes = self.sizes[chosen]
-        shifts = self.starts[chosen] - (np.cumsum(sizes) - sizes)
-        return np.arange(sizes.sum()) + np.repeat(shifts, sizes)
+        shifts = (self.starts[chosen] - sizes.cumsum() + sizes).repeat(sizes)
+        return np.arange(len(shifts)) + shifts
+
+
+@dataclass(frozen=True, eq=False)
+class Sparse:
+    """A matrix in the CSR format, with the types that the kernels take."""
+
+    starts: np.ndarray
+    columns: np.ndarray
+    values: np.ndarray
+    width: int
+
+    @classmethod
+    def of(cls, matrix: csr_matrix) -> Sparse:
+        columns, values = matrix.indices.astype(np.int32, copy=False), matrix.data
+        return cls(matrix.indptr.astype(np.int64), columns, values, matrix.shape[1])
+
+    def entries(self, rows: np.ndarray) -> np.ndarray:
+        starts = self.starts[rows]
+        return Spans(starts, self.starts[rows + 1] - starts).elements(np.arange(len(rows)))
 
 
 class DenseMatrices:
@@ -45,9 +62,8 @@ class DenseMatrices:
         padded[real] = self._rows[self._spans.elements(chosen)]
         return [padded]
 
-    def pieces(self) -> list[np.ndarray]:
-        """Returns each matrix."""
-        return np.split(self._rows, self._spans.starts[1:])
+    def stacked(self) -> np.ndarray:
+        return self._rows
 
 
 class SparseMatrices:
@@ -69,13 +85,10 @@ class SparseMatrices:
         shape = np.array([len(chosen), self.heights[chosen].max(initial=0), self.width], np.int64)
         return [indices, self._values[entries], shape]
 
-    def pieces(self) -> list[np.ndarray]:
-        """Returns, for each matrix, the row, column and value of its entries, as floats."""
-        entries = np.stack([self._rows, self._columns, self._values], axis=1).astype(np.float32)
-        return np.split(entries, self.entries.starts[1:])
-
-    def columns(self, chosen: np.ndarray) -> np.ndarray:
-        return self._columns[self.entries.elements(chosen)]
+    def stacked(self) -> csr_matrix:
+        rows = (self.heights.cumsum() - self.heights).astype(np.int32).repeat(self.entries.sizes)
+        shape = self.heights.sum(), self.width
+        return csr_matrix((self._values, (rows + self._rows, self._columns)), shape)
 
 
 def _joined(arrays: Sequence[np.ndarray], dtype: type) -> np.ndarray:

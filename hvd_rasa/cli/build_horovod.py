@@ -25,7 +25,7 @@ from hvd_rasa.cluster import installation
 from hvd_rasa.cluster.gpus import driver_cuda, visible_gpus
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.util.console import logger
-from hvd_rasa.util.files import whole_file
+from hvd_rasa.util.files import cache_folder, whole_file
 
 HOROVOD = "horovod-0.28.1"
 SOURCE_SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
@@ -242,13 +242,11 @@ def _install(cuda: bool) -> None:
     edits = _EDITS_FOR_GPUS if any(x.startswith("HOROVOD_GPU") for x in flags) else _EDITS_FOR_CPUS
     system = _run(["mpirun", "--version"]).stdout, platform.machine(), platform.libc_ver()
     build = repr((*system, os.environ.get("CXX"), sorted(flags.items()), edits))
-    user_cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    cache = Path(os.environ.get("HVD_RASA_CACHE") or Path(user_cache) / "hvd-rasa")
     versions = "py{}.{}-tf".format(*sys.version_info) + str(installation.tensorflow_version())
     if re.search(r"tf2\.[2-9]\d", versions):  # From 2.20 on, it may name TensorFlow by its path.
         build += sys.prefix
     digest = hashlib.sha256(build.encode()).hexdigest()[:8]
-    folder = cache / "wheels" / f"{HOROVOD}-{versions}-{digest}"
+    folder = cache_folder() / "wheels" / f"{HOROVOD}-{versions}-{digest}"
     if not any(folder.glob("*.whl")):
         _build_wheel(folder, flags, edits)
     wheel = str(next(folder.glob("*.whl")))

@@ -28,7 +28,6 @@ from hvd_rasa.cluster.devices import (
 from hvd_rasa.cluster.gpus import INSTALL_ADVICE, pin_before_mpi, visible_gpus
 from hvd_rasa.cluster.group import Group
 from hvd_rasa.errors import HvdRasaError
-from hvd_rasa.kernels.library import native
 from hvd_rasa.run.mpirun import search_path
 from hvd_rasa.settings import read_settings
 from hvd_rasa.util.console import counted, readable_size
@@ -97,7 +96,7 @@ def examine() -> int:
 
 
 def _check_software(found: Findings) -> None:
-    for check in (read_settings, launcher.refuse_unjoined_ranks, native):
+    for check in (read_settings, launcher.refuse_unjoined_ranks):
         try:
             check()
         except HvdRasaError as error:

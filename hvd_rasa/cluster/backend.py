@@ -12,7 +12,7 @@ import contextlib
 import functools
 import math
 import re
-from typing import TYPE_CHECKING, Callable, ContextManager, Hashable, NamedTuple, Sequence
+from typing import TYPE_CHECKING, Callable, ContextManager, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -20,32 +20,17 @@ import tensorflow as tf
 from hvd_rasa.cluster.deadlock import activity, turns
 from hvd_rasa.cluster.devices import have_own_cards
 from hvd_rasa.cluster.graph_calls import HOST, call_numpy, host_integer, in_order
-from hvd_rasa.cluster.group import wait_for
 from hvd_rasa.cluster.installation import BUILD_ADVICE
 from hvd_rasa.cluster.job import current_job, horovod
 from hvd_rasa.cluster.lockstep import Lockstep
 from hvd_rasa.cluster.ranks import world
 from hvd_rasa.cluster.report import stopwatch
 from hvd_rasa.keras_compat import horovod_sum
-from hvd_rasa.kernels.library import empty
+from hvd_rasa.kernels.arrays import empty
 from hvd_rasa.util.console import logger
 
 if TYPE_CHECKING:
-    from mpi4py import MPI
-
-_SHARD_TAG = 1  # The tag of point-to-point messages.
-_Coder = Callable[[np.ndarray], np.ndarray]
-
-
-class Sharded(NamedTuple):
-    """A matrix whose rows are divided: rank r owns rows `bounds[r]` to `bounds[r + 1]`."""
-
-    rows: np.ndarray
-    bounds: np.ndarray
-
-    def shards(self) -> list[np.ndarray]:
-        bounds = self.bounds.tolist()
-        return [self.rows[start:stop] for start, stop in zip(bounds, bounds[1:])]
+    pass
 
 
 class Backend(abc.ABC):
@@ -86,21 +71,16 @@ class Backend(abc.ABC):
         fits = tf.math.is_finite(tf.reduce_sum(total))
         return tf.cond(fits, lambda: total, lambda: self.allreduce(doing, vector)[0])
 
-    def start_reduce_scatter(
-        self, doing: str, matrices: Sequence[Sharded], in_bfloat16: bool = False
-    ) -> Callable[[], None]:
-        """Returns a function that waits, and leaves the sum over ranks in this rank's own rows.
+    def add_up(self, doing: str, array: np.ndarray, in_bfloat16: bool = False) -> None:
+        """Allreduces a vector in the host's memory, in place."""
+        stopwatch.account.bytes_sent += array.nbytes >> in_bfloat16
+        if in_bfloat16:
+            array[:] = self.allreduce_compressed(doing, tf.constant(array), tf.bfloat16)
+        else:
+            self._add_up(doing, array)
 
-        Other rows may change too. The order of addition is fixed, so that a run can be repeated.
-        """
-        if self.ranks.size == 1:
-            return lambda: None
-        return self._start_reduce_scatter(doing, matrices, in_bfloat16)
-
-    def allgather(self, doing: str, matrices: Sequence[Sharded]) -> None:
-        """Fills in each matrix, in place, with the rows that the other ranks own."""
-        if self.ranks.size > 1:
-            self._allgather_rows(doing, matrices)
+    def _add_up(self, doing: str, array: np.ndarray) -> None:
+        (array[:],) = self.allreduce(doing, tf.constant(array))
 
     def broadcast(self, doing: str, variables: Sequence[tf.Variable], root: int) -> None:
         """Gives the variables the values of rank `root`. That is rare, so MPI always does it."""
@@ -113,46 +93,10 @@ class Backend(abc.ABC):
                 variable.assign(value)
 
     @abc.abstractmethod
-    def _start_reduce_scatter(
-        self, doing: str, matrices: Sequence[Sharded], in_bfloat16: bool
-    ) -> Callable[[], None]: ...
-
-    @abc.abstractmethod
-    def _allgather_rows(self, doing: str, matrices: Sequence[Sharded]) -> None: ...
-
-    @abc.abstractmethod
     def _alltoall(self, doing: str, vector: tf.Tensor) -> tf.Tensor: ...
 
     @abc.abstractmethod
     def _allgather(self, doing: str, vector: tf.Tensor) -> tf.Tensor: ...
-
-
-class Hop(NamedTuple):
-    sender: int
-    receiver: int
-    shard: int  # The rank that owns it.
-
-
-def hops_of(rank: int, nodes: Sequence[Hashable]) -> list[list[Hop]]:
-    """The hops of `rank` within its node, and then those between nodes. `nodes` is by rank.
-
-    In a reduce-scatter, a node's ranks first add up a shard on one of them, its relay, so that each
-    node sends it only once. An allgather takes the same hops backwards.
-    """
-    members: dict[Hashable, list[int]] = {}
-    for each, node in enumerate(nodes):
-        members.setdefault(node, []).append(each)
-
-    def relay(node: Hashable, shard: int) -> int:
-        return members[node][members[nodes[shard]].index(shard) % len(members[node])]
-
-    shards, here = range(len(nodes)), nodes[rank]
-    within = [Hop(each, relay(here, shard), shard) for each in members[here] for shard in shards]
-    between = [Hop(relay(node, shard), shard, shard) for node in members for shard in shards]
-    return [
-        [hop for hop in stage if hop.sender != hop.receiver and rank in hop[:2]]
-        for stage in (within, between)
-    ]
 
 
 class MpiBackend(Backend):
@@ -160,6 +104,10 @@ class MpiBackend(Backend):
 
     def allreduce(self, doing: str, *vectors: tf.Tensor) -> list[tf.Tensor]:
         return self._call(doing, self.ranks.comm.Allreduce, vectors)
+
+    def _add_up(self, doing: str, array: np.ndarray) -> None:
+        self.ranks.barrier(doing)
+        self.ranks.comm.Allreduce(array.copy(), array)
 
     def concatenate(self, doing: str, *tensors: tf.Tensor) -> list[tf.Tensor]:
         def exchange(*arrays: np.ndarray) -> list[np.ndarray]:
@@ -171,71 +119,6 @@ class MpiBackend(Backend):
 
         results = call_numpy(exchange, tensors, [tensor.dtype for tensor in tensors])
         return [tf.ensure_shape(y, [None, *x.shape[1:]]) for x, y in zip(tensors, results)]
-
-    @functools.cached_property
-    def _stages(self) -> list[list[Hop]]:
-        """A collective, the first time."""
-        nodes = self.ranks.allgather("finding routes", current_job().device.node)
-        return hops_of(self.ranks.rank, nodes)
-
-    def _start_reduce_scatter(
-        self, doing: str, matrices: Sequence[Sharded], in_bfloat16: bool
-    ) -> Callable[[], None]:
-        rank, by_matrix = self.ranks.rank, [matrix.shards() for matrix in matrices]
-        encode, decode = _coding(in_bfloat16)
-
-        def start(hops: list[Hop]) -> Callable[[], None]:
-            pieces = [(hop, shards[hop.shard]) for shards in by_matrix for hop in hops]
-            totals = [(x.sender, rows) for x, rows in pieces if x.receiver == rank]
-            rooms = [
-                (sender, np.empty(x.shape, np.uint16 if in_bfloat16 else x.dtype))
-                for sender, x in totals
-            ]
-            sent = [(x.receiver, encode(rows)) for x, rows in pieces if x.sender == rank]
-            requests = self._start_messages(sent, rooms)
-
-            def add() -> None:
-                wait_for(requests, doing)
-                for (_, total), (_, room) in zip(totals, rooms):
-                    total += decode(room)
-
-            return add
-
-        within, between = self._stages
-        add_within, wait_for_all_ranks = start(within), self.ranks.start_barrier(doing)
-
-        def finish() -> None:
-            with stopwatch.phase("waiting"):
-                wait_for_all_ranks()
-            add_within()
-            start(between)()
-
-        return finish
-
-    def _allgather_rows(self, doing: str, matrices: Sequence[Sharded]) -> None:
-        rank, by_matrix = self.ranks.rank, [matrix.shards() for matrix in matrices]
-
-        def start(hops: list[Hop]) -> list[MPI.Request]:
-            pieces = [(hop, shards[hop.shard]) for shards in by_matrix for hop in hops]
-            sent = [(x.sender, rows) for x, rows in pieces if x.receiver == rank]
-            rooms = [(x.receiver, rows) for x, rows in pieces if x.sender == rank]
-            return self._start_messages(sent, rooms)
-
-        within, between = self._stages
-        requests = start(between)
-        with stopwatch.phase("waiting"):
-            self.ranks.barrier(doing)
-        wait_for(requests, doing)
-        wait_for(start(within), doing)
-
-    def _start_messages(
-        self, sent: Sequence[tuple[int, np.ndarray]], rooms: Sequence[tuple[int, np.ndarray]]
-    ) -> list[MPI.Request]:
-        """Each is the other rank and an array. Messages between two ranks keep their order."""
-        comm = self.ranks.comm
-        stopwatch.account.bytes_sent += sum(rows.nbytes for _, rows in sent)
-        requests = [comm.Irecv(room, other, _SHARD_TAG) for other, room in rooms if room.size]
-        return requests + [comm.Isend(rows, other, _SHARD_TAG) for other, rows in sent if rows.size]
 
     def _alltoall(self, doing: str, vector: tf.Tensor) -> tf.Tensor:
         return self._call(doing, _on_bytes(self.ranks.comm.Alltoall), [vector])[0]
@@ -356,34 +239,6 @@ class HorovodBackend(Backend):
         joined = [self._call("Allgather", doing, tf.reshape(x, [-1])) for x in tensors]
         return [tf.reshape(y, [-1, *x.shape[1:]]) for x, y in zip(tensors, joined)]
 
-    def _start_reduce_scatter(
-        self, doing: str, matrices: Sequence[Sharded], in_bfloat16: bool
-    ) -> Callable[[], None]:
-        self._timed_barrier(doing)
-        rank, (encode, decode) = self.ranks.rank, _coding(in_bfloat16)
-        for matrix in matrices:
-            rows, total = encode(matrix.rows), matrix.shards()[rank]
-            stopwatch.account.bytes_sent += rows.nbytes - total.size * rows.itemsize
-            splits = np.diff(matrix.bounds).astype(np.int32)
-            with self._call.placement():
-                joined, _ = self._hvd.alltoall(rows.view(np.uint8), splits, name="gradients")
-            shards = np.split(joined.numpy().view(rows.dtype), self.ranks.size)
-            for shard in shards[:rank] + shards[rank + 1 :]:
-                total += decode(shard)
-        return lambda: None
-
-    def _allgather_rows(self, doing: str, matrices: Sequence[Sharded]) -> None:
-        self._timed_barrier(doing)
-        for matrix in matrices:
-            own = matrix.shards()[self.ranks.rank]
-            stopwatch.account.bytes_sent += own.nbytes * (self.ranks.size - 1)
-            with self._call.placement():
-                matrix.rows[:] = self._hvd.allgather(own, name="weights").numpy()
-
-    def _timed_barrier(self, doing: str) -> None:
-        with stopwatch.phase("waiting"):
-            self.ranks.barrier(doing)
-
     def _alltoall(self, doing: str, vector: tf.Tensor) -> tf.Tensor:
         result = self._call("Alltoall", doing, vector)
         return tf.ensure_shape(result, vector.shape)
@@ -421,16 +276,3 @@ def _warn_of_host(reason: str) -> None:
 def world_backend() -> Backend:
     """All ranks must make the first call together."""
     return backend_for(world())
-
-
-def _coding(in_bfloat16: bool) -> tuple[_Coder, _Coder]:
-    return (to_bfloat16, from_bfloat16) if in_bfloat16 else (np.asarray, np.asarray)
-
-
-def to_bfloat16(values: np.ndarray) -> np.ndarray:
-    """Returns the bits as unsigned integers, since MPI has no bfloat16 type."""
-    return values.astype(tf.bfloat16.as_numpy_dtype).view(np.uint16)
-
-
-def from_bfloat16(bits: np.ndarray) -> np.ndarray:
-    return bits.view(tf.bfloat16.as_numpy_dtype).astype(np.float32)

@@ -29,6 +29,7 @@ class Device:
     card: str | None = None  # The UUID of the card that holds that GPU.
     gpu_fault: str | None = None  # Why the rank has no GPU, although its node has one.
     host_memory: int = 0  # A rank with a GPU has this share of the node's bytes too.
+    node_cores: int = 1  # How many of its node's ranks can run at once.
 
 
 def claim_device(node: Group, threads: int | None, pin: Pin | None) -> Device:
@@ -43,20 +44,24 @@ def claim_device(node: Group, threads: int | None, pin: Pin | None) -> Device:
             bind_process(bound[node.rank])
     limit_threads(threads)
     memory = min(node.allgather(available_memory())) // node.size
+    count = len(set().union(*node.allgather(allowed_cores())))
+    count = math.ceil(min(count, container_cores()))
     if not gpu:
         os.environ.setdefault("TF_NUM_INTEROP_THREADS", str(min(threads, 2)))
-        return Device(socket.gethostname(), threads, memory, gpu_fault=pin.fault)
+        return Device(socket.gethostname(), threads, memory, gpu_fault=pin.fault, node_cores=count)
     sharers = [theirs for theirs in gpus if theirs and theirs.uuid == gpu.uuid]
     # A GPU that does not give its memory, as on a Jetson, uses the node's.
     on_gpu = gpu.memory // len(sharers) or memory
-    return Device(socket.gethostname(), threads, on_gpu, gpu.name, gpu.card, host_memory=memory)
+    return Device(socket.gethostname(), threads, on_gpu, gpu.name, gpu.card, None, memory, count)
 
 
 def as_if_shared(alone: Device, gpus: Sequence[Gpu], ranks: int) -> list[Device]:
     """Returns what so many ranks would get of the node that one rank has `alone`, for a plan."""
     threads = max(1, alone.threads // ranks)
     if not (alone.gpu and gpus):
-        return [replace(alone, threads=threads, memory=alone.memory // ranks)] * ranks
+        return [
+            replace(alone, threads=threads, memory=alone.memory // ranks, node_cores=ranks)
+        ] * ranks
     memory = alone.memory // math.ceil(ranks / len(gpus))
     cards = (gpus[rank % len(gpus)] for rank in range(ranks))
     each = replace(alone, threads=threads, memory=memory, host_memory=alone.host_memory // ranks)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import time
-from typing import TYPE_CHECKING, Any, Callable, Sequence
+from typing import TYPE_CHECKING, Any, Sequence
 
 import numpy as np
 
@@ -71,16 +71,11 @@ class Group:
         self.barrier()
         return self.comm.allgather(value)
 
-    def start_allgather(self, mine: np.ndarray, doing: str = "") -> Callable[[], np.ndarray]:
-        """Starts a non-blocking allgather, and returns a function that waits for its result."""
+    def allgather_array(self, mine: np.ndarray, doing: str) -> np.ndarray:
+        """Of the same shape on every rank. It takes no pickle, and no barrier first."""
         by_rank = mine[None].repeat(self.size, 0)
-        requests = [self.comm.Iallgather(mine, by_rank)] if self.size > 1 else []
-
-        def finish(keep_alive: np.ndarray = mine) -> np.ndarray:
-            wait_for(requests, doing)
-            return by_rank
-
-        return finish
+        wait_for([self.comm.Iallgather(mine, by_rank)] if self.size > 1 else [], doing)
+        return by_rank
 
     def gather(self, value: Any, root: int = 0) -> list[Any]:
         """Returns every rank's `value` in rank order on `root`, and an empty list elsewhere."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable
+from typing import Any
 
 import numpy as np
 
@@ -41,39 +41,23 @@ class Lockstep:
 
     def barrier(self, doing: str) -> None:
         """Waits for all ranks. `doing` completes the phrase "rank 0 is ..."."""
-        self.start_barrier(doing)()
-
-    def start_barrier(self, doing: str) -> Callable[[], None]:
-        """Starts a non-blocking barrier, and returns a function that waits for all ranks."""
-        wait = self._start_labels(doing)
-
-        def finish() -> None:
-            if len(set(by_rank := wait())) > 1:
-                raise out_of_step(by_rank)
-
-        return finish
+        if len(set(by_rank := self.labels(doing))) > 1:
+            raise out_of_step(by_rank)
 
     def labels(self, doing: str) -> list[str]:
         """Waits for all ranks, and says what each is doing."""
-        return self._start_labels(doing)()
+        if self._takes_turns:
+            turns.enter_barrier(doing)
+        by_rank = self._group.allgather_array(np.array([doing], _LABEL).view(np.uint8), doing)
+        labels = [label.decode() for label in by_rank.view(_LABEL).ravel().tolist()]
+        turns.leave_barrier()
+        if not doing.startswith(_ASKING) and any(x.startswith(_ASKING) for x in labels):
+            return self.labels(doing)
+        return labels
 
     def all_are(self, doing: str) -> bool:
         """Waits for all ranks. Those in any other collective go on waiting there, undisturbed."""
         return len(set(self.labels(_ASKING + doing))) == 1
-
-    def _start_labels(self, doing: str) -> Callable[[], list[str]]:
-        wait = self._group.start_allgather(np.array([doing], _LABEL).view(np.uint8), doing)
-        if self._takes_turns:
-            turns.enter_barrier(doing)
-
-        def finish() -> list[str]:
-            labels = [label.decode() for label in wait().view(_LABEL).ravel().tolist()]
-            turns.leave_barrier()
-            if not doing.startswith(_ASKING) and any(x.startswith(_ASKING) for x in labels):
-                return self.labels(doing)
-            return labels
-
-        return finish
 
     def allgather(self, doing: str, value: Any) -> list[Any]:
         self.barrier(doing)

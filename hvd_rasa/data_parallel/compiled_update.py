@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Callable, Mapping
+import functools
+from typing import Callable, Mapping, NamedTuple, Sequence
 
 import tensorflow as tf
 
@@ -10,6 +11,15 @@ from hvd_rasa.data_parallel.branchless import branchless
 from hvd_rasa.data_parallel.layout import Layout
 from hvd_rasa.data_parallel.skips import SkipCounter
 from hvd_rasa.data_parallel.update import PlainUpdate
+
+
+class Packed(NamedTuple):
+    """A gradient with its zeros left out, which are the same on all ranks."""
+
+    vector: tf.Tensor
+    # Takes the sum of the vectors and the `arguments`, and gives a gradient for each variable.
+    unpack: Callable[..., Sequence[tf.Tensor]]
+    arguments: Sequence[tf.Tensor]
 
 
 class CompiledUpdate:
@@ -28,6 +38,13 @@ class CompiledUpdate:
             signature = [tf.TensorSpec(shape, layout.dtype) for shape in shapes]
             return tf.function(function, signature, autograph=False, jit_compile=jit_compile)
 
+        def from_packed(unpack: Callable[..., Sequence[tf.Tensor]]) -> Callable[..., None]:
+            def update(*packed: tf.Tensor) -> None:
+                self._from_mean(layout.join(unpack(*packed)))
+
+            return tf.function(update, autograph=False, jit_compile=jit_compile)
+
+        self.from_packed = functools.lru_cache(None)(from_packed)
         self.from_mean = compiled(self._from_mean, [layout.length])
         self.from_sums = compiled(self._from_sums, [layout.length], [], [len(layout.variables)])
 

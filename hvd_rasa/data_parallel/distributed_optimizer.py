@@ -26,7 +26,7 @@ from hvd_rasa.keras_compat import keras, unconverted
 from hvd_rasa.util.arguments import invalid
 from hvd_rasa.util.patching import Patch, attach, detach, install, replaced
 
-_ADDED = ("apply", "apply_gradients", "flush", "gather_state", "after_reduction", ATTRIBUTE)
+_ADDED = ("apply", "apply_gradients", "apply_summed", "flush", "gather_state", "after_reduction")
 _ADDED_IN_KERAS_2 = ("compute_gradients", "minimize")
 
 
@@ -115,7 +115,7 @@ def undistribute(optimizer: keras.optimizers.Optimizer) -> None:
     if synchroniser := synchroniser_of(optimizer):
         inner = keras_compat.inner_optimizer(optimizer)
         for routed in (inner, synchroniser.optimizer):
-            for name in vars(routed).keys() & {*_ADDED, *_ADDED_IN_KERAS_2}:
+            for name in vars(routed).keys() & {*_ADDED, *_ADDED_IN_KERAS_2, ATTRIBUTE}:
                 detach(routed, name)
         detach(inner, keras_compat.build_method(inner))
 
@@ -186,6 +186,7 @@ def _route(optimizer: keras.optimizers.Optimizer, synchroniser: Synchroniser) ->
             compare_orders()
 
     attach(optimizer, "apply", apply)
+    attach(optimizer, "apply_summed", lambda gradient: synchroniser.apply_summed(gradient))
     attach(optimizer, "apply_gradients", apply_gradients)
     attach(optimizer, "flush", end_epoch)
     if synchroniser.is_worldwide and not keras_compat.KERAS_3:

@@ -6,25 +6,10 @@ kernels and memory of its own, and most of the time of a compilation.
 
 from __future__ import annotations
 
-from typing import Callable
-
 import tensorflow as tf
-
-from hvd_rasa.data_parallel.randomness import Draw
-from hvd_rasa.keras_compat import random_ops
-from hvd_rasa.util.patching import Patch
 
 # The golden ratio in 32 bits, and the multipliers of MurmurHash3's finaliser.
 _GOLDEN, _FIRST, _SECOND = 0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35
-
-
-def hashed_draws(next_seed: Callable[[], tf.Tensor]) -> list[Patch]:
-    def draw(stock: Draw, shape: tf.Tensor, dtype: tf.DType, **options: object) -> tf.Tensor:
-        if tf.executing_eagerly() or dtype != tf.float32:
-            return stock(shape, dtype, **options)
-        return uniform(shape, next_seed())
-
-    return [Patch(random_ops, "random_uniform", draw)]
 
 
 def uniform(shape: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:

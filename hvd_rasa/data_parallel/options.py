@@ -14,6 +14,14 @@ from hvd_rasa.util.arguments import invalid, whole_number
 COMPRESSIONS = {"none": None, "float16": tf.float16, "bfloat16": tf.bfloat16}
 
 
+class AdamSettings(NamedTuple):
+    rate: float
+    beta_1: float
+    beta_2: float
+    epsilon: float
+    updates: int
+
+
 class Options(NamedTuple):
     backward_passes_per_step: int
     compression: str

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from typing import Callable, NamedTuple, Sequence
+from typing import TYPE_CHECKING, Callable, NamedTuple, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -17,25 +17,25 @@ import tensorflow as tf
 from hvd_rasa import keras_compat
 from hvd_rasa.cluster.backend import backend_for, world_backend
 from hvd_rasa.cluster.graph_calls import call_numpy, refuse_strategy, refuse_xla
-from hvd_rasa.cluster.group import Group
 from hvd_rasa.cluster.lockstep import Lockstep
 from hvd_rasa.cluster.ranks import world
 from hvd_rasa.data_parallel.accumulator import Accumulator, Sums, sums_of
 from hvd_rasa.data_parallel.agreement.drift import DriftGuard
 from hvd_rasa.data_parallel.agreement.rendezvous import rendezvous
-from hvd_rasa.data_parallel.compiled_update import CompiledUpdate
+from hvd_rasa.data_parallel.compiled_update import CompiledUpdate, Packed
 from hvd_rasa.data_parallel.embeddings import Rows, may_travel_as_rows, only_adds_rows
 from hvd_rasa.data_parallel.layout import Layout
 from hvd_rasa.data_parallel.losses.weighting import micro_batch_weight
 from hvd_rasa.data_parallel.options import COMPRESSIONS, Options
 from hvd_rasa.data_parallel.reduction import Reduction
-from hvd_rasa.data_parallel.sharded_update.block_adam import BlockAdam, Packing
 from hvd_rasa.data_parallel.sharded_update.keras_adam import ShardedKerasAdam, refuse_with_shards
-from hvd_rasa.data_parallel.sharded_update.shards import Shards
 from hvd_rasa.data_parallel.skips import SkippedUpdates, not_finite_on
 from hvd_rasa.data_parallel.update import PlainUpdate, SharedRate
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.keras_compat import inside_xla, keras, tf_variable
+
+if TYPE_CHECKING:  # Importing the kernels compiles them.
+    from hvd_rasa.data_parallel.sharded_update.shared_adam import SharedAdam, SharedGradient
 
 ATTRIBUTE = "_hvd_rasa"
 _DRIFT_REMEDY = (
@@ -97,6 +97,8 @@ class Synchroniser:
         self.replicas = self._ranks.size
         self.skips = SkippedUpdates(self._ranks.rank == 0)
         self._sharded: ShardedKerasAdam | None = None
+        # Set by an engine whose weights are in shared memory, and not in variables.
+        self.shared_update: SharedAdam | None = None
         self._drift, self._rate = DriftGuard(self._ranks, _DRIFT_REMEDY), SharedRate(self._ranks)
         with tf.init_scope():
             self.stop_requested = tf.Variable(False, trainable=False)
@@ -183,21 +185,26 @@ class Synchroniser:
             not_finite, not_finite, weight, lambda: self.plain.apply(dense, variables, {})
         )
 
-    def apply_summed(self, gradient: tf.Tensor) -> None:
-        """Updates at once, for a caller that accumulates by itself. An eager collective.
+    def apply_summed(self, gradient: tf.Tensor | Packed | SharedGradient) -> bool:
+        """Updates at once, for a caller that accumulates by itself. A collective.
 
-        `gradient` is in the order of `Layout.join`, and its plain sum over ranks is the mean.
+        A tensor is in the order of `Layout.join`, and its plain sum over ranks is the mean.
+        Returns False if the update is known at once to have been skipped.
         """
-        update = self.compiled_update
+        if update := self.shared_update:
+            assert not isinstance(gradient, Packed)
+            if culprits := update.apply(gradient):
+                self.skips.note(not_finite_on(culprits), update.updates)
+            return not culprits
+        compiled = self.compiled_update
         if self._ranks.size > 1:
             self._drift.before_update(self._compared())
-        update(self._reduction.of_gradient(gradient))
-
-    def in_blocks(self, packing: Packing, root: int) -> BlockAdam:
-        """A collective. The sharded update, for a caller whose own kernels work on its blocks."""
-        group, in_bfloat16 = Group(self._ranks.comm), self.options.compression == "bfloat16"
-        shards = Shards(packing.blocks, group, in_bfloat16, self.skips)
-        return BlockAdam(self.optimizer, packing, shards, root)
+        if isinstance(gradient, Packed):
+            summed = self._reduction.of_gradient(gradient.vector)
+            self._compiled.from_packed(gradient.unpack)(summed, *gradient.arguments)
+        else:
+            compiled(self._reduction.of_gradient(gradient))
+        return True
 
     def report_skips(self) -> None:
         """Warns of what the compiled update has skipped, or raises."""

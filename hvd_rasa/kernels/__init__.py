@@ -1,1 +1,1 @@
-"""CPU kernels for the work that TensorFlow does slowly. NumPy in and out; no TensorFlow."""
+"""The CPU's kernels, which Numba compiles for the host's own instructions. See `compiler.py`."""

@@ -1,92 +1,133 @@
-"""Multi-head attention on tiles, with Rasa's relative positions (Shaw et al., 2018)."""
+"""Multi-head attention within each of many sequences, which lie end to end.
+
+`spans` has a row for each sequence: its first key, how many keys are visible, its first query, how
+many queries it has, and the position of the first. A row of `keys` holds a token's key and then its
+value. The relative embeddings are those of Shaw et al. (2018), by head and distance, or are empty.
+
+The backward pass computes the weights again, so that memory is linear in the length.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Callable, NamedTuple, Sequence
+from typing import Any
 
 import numpy as np
 
-from hvd_rasa.kernels.layers import Weights, to_rows, to_tiles
-from hvd_rasa.kernels.library import native, zeros
+from hvd_rasa.kernels.compiler import inlined, kernel
+from hvd_rasa.kernels.draws import GOLDEN, MOST_HEADS
+from hvd_rasa.kernels.vectors import (
+    LANES,
+    Floats,
+    IndexRows,
+    OutFloats,
+    OutRows,
+    Rows,
+    Slots,
+    add_scaled,
+    dot_at,
+    exp,
+    filled,
+    item,
+    lane_numbers,
+    load,
+    mixed,
+    prefetch_for_later,
+    store,
+    total,
+    where,
+)
+
+_AHEAD = 16
 
 
-class Extents(NamedTuple):
-    """The keys and queries of packed sequences. `native/kernels.h` describes the members."""
-
-    starts: np.ndarray
-    query_starts: np.ndarray
-    positions: np.ndarray
-    visible: np.ndarray
-
-    @classmethod
-    def of(cls, lengths: np.ndarray, visible: np.ndarray) -> Extents:
-        """Every token is a query."""
-        starts = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)]).astype(np.int32)
-        return cls(starts, starts, np.zeros(len(lengths), np.int32), visible.astype(np.int32))
-
-    def only_at(self, positions: np.ndarray) -> Extents:
-        """Each sequence has one query."""
-        one_each = np.arange(len(self.starts), dtype=np.int32)
-        return self._replace(query_starts=one_each, positions=positions.astype(np.int32))
+@inlined
+def _bucket(head: int, distance: int, reach: int, causal: bool) -> int:
+    """Keys that are further from their query than `reach` count as being that far."""
+    return head * ((1 if causal else 2) * reach + 1) + min(max(distance, -reach), reach) + reach
 
 
-@dataclass(frozen=True)
-class Attention:
-    heads: int
-    causal: bool
-    reach: int = 0  # Keys that are further from their query count as being this far.
-    # Each holds an embedding for every head and relative position.
-    relative_keys: Weights | None = None
-    relative_values: Weights | None = None
+@kernel
+def attention(
+    spans: IndexRows,
+    heads: int,
+    causal: bool,
+    reach: int,
+    slots: Slots,
+    key: int,
+    threshold: int,
+    queries: Rows,
+    keys: Rows,
+    relative_keys: Floats,
+    relative_values: Floats,
+    weights: OutFloats,
+    y: OutRows,
+    dqueries: OutRows,
+    dkeys: OutRows,
+    drelative_keys: OutFloats,
+    drelative_values: OutFloats,
+) -> None:
+    """Adds the result to `y`. But if `dqueries` has rows, `y` is that result's gradient, and the
+    other gradients are added to. `weights` is room for twice the longest sequence, and a vector."""
+    units = queries.shape[1]
+    depth = units // heads
+    scale = np.float32(1 / np.sqrt(depth))
+    for span in range(0, spans.size, 5):
+        first, visible = item(spans, span) * 2 * units, item(spans, span + 1)
+        for number in range(item(spans, span + 3) * heads):
+            row, head = item(spans, span + 2) + number // heads, number % heads
+            position = item(spans, span + 4) + number // heads
+            count = min(position + 1, visible) if causal else visible
+            query, start = row * units + head * depth, first + head * depth
+            for at in range(query, query + depth, LANES):  # The next sequence's rows, roughly.
+                prefetch_for_later(queries, at + _AHEAD * units)
+                prefetch_for_later(y, at + _AHEAD * units)
+                for half in (0, units):
+                    prefetch_for_later(keys, at + (row + 2 * _AHEAD) * units + half)
+                    if len(dkeys):
+                        prefetch_for_later(dkeys, at + (row + 2 * _AHEAD) * units + half)
+            bits, peak = mixed(item(slots, row) * GOLDEN + key), np.float32(-np.inf)
+            for j in range(count):
+                logit: Any = dot_at(queries, query, keys, start + j * 2 * units, depth)
+                if len(relative_keys):
+                    at = _bucket(head, j - position, reach, causal) * depth
+                    logit += dot_at(queries, query, relative_keys, at, depth)
+                logit *= scale
+                # Rasa applies this dropout to the logits, before the softmax.
+                if threshold and mixed(bits + (j * MOST_HEADS + head) * GOLDEN) < threshold:
+                    logit -= np.float32(1e9)
+                weights[j], peak = logit, max(peak, logit)
+            sums = filled(0)
+            for j in range(0, count, LANES):
+                powers = where(lane_numbers() < count - j, exp(load(weights, j) - peak), 0)
+                store(weights, j, powers)
+                sums += powers
+            share = np.float32(1) / total(sums)
 
-    def __call__(
-        self, qkv: Sequence[np.ndarray], extents: Extents, rate: float, key: int
-    ) -> tuple[np.ndarray, Callable[[np.ndarray], list[np.ndarray]]]:
-        queries, tokens = int(extents.query_starts[-1]), int(extents.starts[-1])
-        q, k, v = map(to_rows, qkv, (queries, tokens, tokens))
-        offsets = self._by_bucket(q, self.relative_keys)
-        problem = (q, k, v, *extents, offsets, self.reach, self.heads, self.causal, rate, key)
-        y, masses = zeros(*q.shape), zeros(*offsets.shape)
-        native().attention(*problem, y, masses)
-        self._add_embeddings(y, masses, self.relative_values)
+            if not len(dqueries):
+                for j in range(count):
+                    weight = item(weights, j) * share
+                    add_scaled(y, query, weight, keys, start + (2 * j + 1) * units, depth)
+                    if len(relative_values):
+                        at = _bucket(head, j - position, reach, causal) * depth
+                        add_scaled(y, query, weight, relative_values, at, depth)
+                continue
 
-        def backward(dy: np.ndarray) -> list[np.ndarray]:
-            dy = to_rows(dy, queries)
-            dmasses = self._by_bucket(dy, self.relative_values)
-            dq, dk, dv, doffsets = (zeros(*x.shape) for x in (q, k, v, offsets))
-            native().attention_gradient(*problem, dy, dmasses, dq, dk, dv, doffsets)
-            self._add_embeddings(dq, doffsets, self.relative_keys)
-            self._add_gradient(self.relative_keys, doffsets, q)
-            self._add_gradient(self.relative_values, masses, dy)
-            return [to_tiles(gradient) for gradient in (dq, dk, dv)]
-
-        return to_tiles(y), backward
-
-    @property
-    def _buckets(self) -> int:
-        if not (self.relative_keys or self.relative_values):
-            return 0
-        return self.reach * (1 if self.causal else 2) + 1
-
-    def _by_bucket(self, rows: np.ndarray, embeddings: Weights | None) -> np.ndarray:
-        """The product of each head of each row with each of that head's embeddings."""
-        products = zeros(len(rows), self.heads, self._buckets)
-        if embeddings:
-            table = self._table(embeddings.values).swapaxes(1, 2)
-            np.matmul(self._by_head(rows), table, out=products.swapaxes(0, 1))
-        return products
-
-    def _add_embeddings(self, rows: np.ndarray, mix: np.ndarray, of: Weights | None) -> None:
-        if of:
-            self._by_head(rows)[:] += mix.swapaxes(0, 1) @ self._table(of.values)
-
-    def _add_gradient(self, of: Weights | None, mix: np.ndarray, rows: np.ndarray) -> None:
-        if of:
-            self._table(of.gradient)[:] += mix.transpose(1, 2, 0) @ self._by_head(rows)
-
-    def _by_head(self, rows: np.ndarray) -> np.ndarray:
-        return rows.reshape(len(rows), self.heads, rows.shape[1] // self.heads).swapaxes(0, 1)
-
-    def _table(self, flat: np.ndarray) -> np.ndarray:
-        return flat.reshape(self.heads, self._buckets, -1)
+            mean = np.float32(0)
+            for j in range(count):
+                weight, value = item(weights, j) * share, start + (2 * j + 1) * units
+                slope = dot_at(y, query, keys, value, depth)
+                add_scaled(dkeys, value, weight, y, query, depth)
+                if len(relative_values):
+                    at = _bucket(head, j - position, reach, causal) * depth
+                    slope += dot_at(y, query, relative_values, at, depth)
+                    add_scaled(drelative_values, at, weight, y, query, depth)
+                weights[count + j] = slope
+                mean += weight * slope
+            for j in range(count):
+                slope = item(weights, j) * share * (item(weights, count + j) - mean) * scale
+                add_scaled(dqueries, query, slope, keys, start + j * 2 * units, depth)
+                add_scaled(dkeys, start + j * 2 * units, slope, queries, query, depth)
+                if len(relative_keys):
+                    at = _bucket(head, j - position, reach, causal) * depth
+                    add_scaled(dqueries, query, slope, relative_keys, at, depth)
+                    add_scaled(drelative_keys, at, slope, queries, query, depth)

@@ -1,136 +1,307 @@
-"""A linear-chain CRF's likelihood and gradients, without a tokens x tags x tags tensor.
+"""A linear-chain CRF on sequences that lie end to end, without a tokens x tags x tags tensor.
 
-The forward-backward algorithm runs on probabilities that are rescaled at each token, where a step
-is one matrix product. Rescaling loses nothing while the transitions' range is well inside the
-float type's. Past that it runs on logarithms, which is slow and always right.
+The forward-backward algorithm runs on probabilities that are rescaled at each token, so that a step
+of all sequences is one matrix product. That loses nothing while the transitions lie close together.
+Otherwise it runs on logarithms, which is slow and always right.
 """
 
 from __future__ import annotations
 
-from typing import Callable, Iterator, Tuple
+from typing import Callable, Tuple
 
 import numpy as np
 
-_SAFE_RANGE = {np.float32: 25, np.float64: 200}
-# Each sequence's log normaliser, and a function of a weight for each token. That gives the weighted
-# marginal probabilities of each token's tags, and their sum for each pair of neighbouring tags.
-Marginals = Tuple[np.ndarray, Callable[[np.ndarray], Tuple[np.ndarray, np.ndarray]]]
+from hvd_rasa.kernels.arrays import empty, zeros
+from hvd_rasa.kernels.compiler import inlined, kernel
+from hvd_rasa.kernels.vectors import (
+    LANES,
+    Doubles,
+    Floats,
+    Indices,
+    OutDoubles,
+    OutFloats,
+    OutIndices,
+    OutRows,
+    Rows,
+    exp,
+    filled,
+    item,
+    lane_numbers,
+    largest,
+    load,
+    load_some,
+    maximum,
+    store,
+    store_some,
+    total,
+    where,
+)
 
-
-class _TimeMajor:
-    """Tokens ordered by position, longest sequence first, so that each step is two slices."""
-
-    def __init__(self, lengths: np.ndarray) -> None:
-        longest_first = np.argsort(-lengths, kind="stable")
-        alive = np.arange(lengths.max(initial=0))[:, None] < lengths[longest_first]
-        position, place = np.nonzero(alive)
-        self.sequences = len(lengths)
-        self.sequence = longest_first[place]
-        self.order = (np.cumsum(lengths) - lengths)[self.sequence] + position
-        counts = alive.sum(1)
-        starts = np.cumsum(counts) - counts
-        self.first = int(np.count_nonzero(lengths))  # This many tokens start a sequence.
-        self.before = (starts[position - 1] + place)[self.first :]
-        self._steps = list(zip(starts.tolist(), starts[1:].tolist(), counts[1:].tolist()))
-
-    def steps(self, backwards: bool = False) -> Iterator[tuple[slice, slice]]:
-        for earlier, later, count in self._steps[:: -1 if backwards else 1]:
-            yield slice(earlier, earlier + count), slice(later, later + count)
-
-    def sum_by_sequence(self, values: np.ndarray) -> np.ndarray:
-        return np.bincount(self.sequence, values, self.sequences)
-
-    def restore(self, values: np.ndarray) -> np.ndarray:
-        restored = np.empty_like(values)
-        restored[self.order] = values
-        return restored
+# What underflows float32 then changes a result by less than its rounding does.
+_SAFE_RANGE = 35
+_BLOCK = 2 * LANES  # The tags are padded to a multiple of this.
+# Takes the gradient of each sequence's result, and gives those of the logits and the transitions.
+Backward = Callable[[np.ndarray], Tuple[np.ndarray, np.ndarray]]
 
 
 def log_likelihood(
     logits: np.ndarray, tags: np.ndarray, lengths: np.ndarray, transitions: np.ndarray
-) -> tuple[np.ndarray, Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]]:
-    """Returns the log likelihood of each of the packed sequences, and the backward function."""
-    time = _TimeMajor(lengths)
-    logits, tags = logits[time.order], tags[time.order]
-    tokens, pairs = np.arange(len(tags)), (tags[time.before], tags[time.first :])
-    scores = logits[tokens, tags].astype(np.float64)
-    scores[time.first :] += transitions[pairs]
-
-    spread = np.ptp(transitions)
-    dtype = next((dtype for dtype, safe in _SAFE_RANGE.items() if not spread > safe), None)
-    if dtype:
-        normalisers, marginals = _rescaled(time, logits, transitions.astype(dtype))
+) -> tuple[np.ndarray, Backward]:
+    """Of each sequence."""
+    low, high = transitions.min(), transitions.max()
+    if high - low > _SAFE_RANGE:
+        normalisers, marginals = _logarithmic(logits, lengths, transitions.astype(np.float64))
     else:
-        normalisers, marginals = _logarithmic(time, logits, transitions.astype(np.float64))
+        normalisers, marginals = _rescaled(logits, lengths, transitions, high)
+    likelihoods = np.empty(len(lengths), np.float32)
+    _score(logits, tags, lengths, transitions, normalisers, likelihoods)
 
-    def backward(dlikelihoods: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        weights = dlikelihoods[time.sequence]
-        dlogits, dtransitions = marginals(-weights[:, None])
-        dlogits[tokens, tags] += weights
-        np.add.at(dtransitions, pairs, weights[time.first :])
-        return time.restore(dlogits.astype(np.float32, copy=False)), dtransitions.astype(np.float32)
+    def backward(slopes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        dlogits, dtransitions = marginals(-slopes)
+        _score_gradient(tags, lengths, slopes, dlogits, dtransitions)
+        return dlogits, dtransitions
 
-    return (time.sum_by_sequence(scores) - normalisers).astype(np.float32), backward
-
-
-def _rescaled(time: _TimeMajor, logits: np.ndarray, transitions: np.ndarray) -> Marginals:
-    peaks, top = logits.max(1, keepdims=True), transitions.max()
-    moves = np.exp(transitions - top)
-    emitted = np.exp(np.subtract(logits, peaks, dtype=transitions.dtype))
-    alphas, totals = emitted.copy(), emitted.sum(1, keepdims=True)
-    alphas[: time.first] /= totals[: time.first]
-    for earlier, later in time.steps():
-        alphas[later] *= alphas[earlier] @ moves
-        totals[later] = alphas[later].sum(1, keepdims=True)
-        alphas[later] /= totals[later]
-    logs = (np.log(totals, dtype=np.float64) + peaks)[:, 0]
-    logs[time.first :] += top
-
-    def marginals(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        betas, ahead = np.ones_like(alphas), emitted / totals
-        for earlier, later in time.steps(backwards=True):
-            ahead[later] *= betas[later]
-            np.matmul(ahead[later], moves.T, out=betas[earlier])
-        weighted = alphas * weights
-        return weighted * betas, moves * (weighted[time.before].T @ ahead[time.first :])
-
-    return time.sum_by_sequence(logs), marginals
+    return likelihoods, backward
 
 
-def _logarithmic(time: _TimeMajor, logits: np.ndarray, transitions: np.ndarray) -> Marginals:
-    log_sum = np.logaddexp.reduce
-    alphas = logits.astype(np.float64)
-    for token, before in enumerate(time.before, time.first):
-        alphas[token] += log_sum(alphas[before, :, None] + transitions, axis=0)
-    is_last = ~np.isin(np.arange(len(alphas)), time.before)
-    normalisers = time.sum_by_sequence(log_sum(alphas, axis=1) * is_last)
+@kernel
+def _score(
+    logits: Rows,
+    tags: Indices,
+    lengths: Indices,
+    transitions: Rows,
+    normalisers: Doubles,
+    y: OutFloats,
+) -> None:
+    start = 0
+    for sequence, length in enumerate(lengths):
+        score = -normalisers[sequence]
+        for row in range(start, start + length):
+            score += logits[row, tags[row]]
+            score += transitions[tags[row - 1], tags[row]] if row > start else 0
+        y[sequence], start = score, start + length
 
-    def marginals(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+
+@kernel
+def _score_gradient(
+    tags: Indices, lengths: Indices, slopes: Floats, dlogits: OutRows, dtransitions: OutRows
+) -> None:
+    start = 0
+    for sequence, length in enumerate(lengths):
+        for row in range(start, start + length):
+            dlogits[row, tags[row]] += slopes[sequence]
+            if row > start:
+                dtransitions[tags[row - 1], tags[row]] += slopes[sequence]
+        start += length
+
+
+def _rescaled(
+    logits: np.ndarray, lengths: np.ndarray, transitions: np.ndarray, top: float
+) -> tuple[np.ndarray, Backward]:
+    """Each sequence's log normaliser, and the backward function of that.
+
+    Tokens are ordered by position, longest sequence first, so that each step is a run of rows.
+    """
+    (tokens, count), ranking = logits.shape, (-lengths).argsort(kind="stable")
+    width, longest = -(-count // _BLOCK) * _BLOCK, lengths[ranking[:1]].sum()
+    order, steps = np.empty(tokens, np.int64), np.zeros(longest + 1, np.int64)
+    moves, emitted, alphas = empty(count, width), empty(tokens, width), empty(tokens, width)
+    normalisers, starts = np.zeros(len(lengths)), lengths.cumsum() - lengths
+    _order_by_position(ranking, starts, lengths, order, steps)
+    _forward(logits, ranking, order, steps, transitions, top, moves, emitted, alphas, normalisers)
+
+    def backward(slopes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        back, pairs, dlogits = zeros(count, width), empty(count, width), empty(tokens, count)
+        back[:, :count] = moves[:, :count].T
+        ahead, betas = zeros(tokens, width), empty(len(lengths), width)
+        betas[:] = slopes[ranking, None]
+        _backward(order, steps, back, emitted, alphas, betas, ahead, dlogits, pairs)
+        return dlogits, pairs[:, :count] * moves[:, :count]
+
+    return normalisers, backward
+
+
+@kernel
+def _order_by_position(
+    ranking: Indices, starts: Indices, lengths: Indices, order: OutIndices, steps: OutIndices
+) -> None:
+    for step in range(len(steps) - 1):
+        row = steps[step]
+        for sequence in ranking:
+            if lengths[sequence] <= step:
+                break
+            order[row] = starts[sequence] + step
+            row += 1
+        steps[step + 1] = row
+
+
+@kernel
+def _multiply(a: Rows, start: int, down: int, across: int, rows: int, b: Rows, y: OutRows) -> None:
+    """y = a b, where a's `rows` begin at `start`, and it has the strides `down` and `across`.
+
+    Six rows by two vectors keep twelve sums in registers. Past the end, the last row is repeated.
+    """
+    depth, width = b.shape
+    for column in range(0, width, _BLOCK):
+        for r0 in range(0, rows, 6):
+            r1, r2, r3 = min(r0 + 1, rows - 1), min(r0 + 2, rows - 1), min(r0 + 3, rows - 1)
+            r4, r5 = min(r0 + 4, rows - 1), min(r0 + 5, rows - 1)
+            s0 = s1 = s2 = s3 = s4 = s5 = t0 = t1 = t2 = t3 = t4 = t5 = filled(0)
+            for k in range(depth):
+                at = start + k * across
+                left, right = load(b, k * width + column), load(b, k * width + column + LANES)
+                a0, a1 = item(a, at + r0 * down), item(a, at + r1 * down)
+                a2, a3 = item(a, at + r2 * down), item(a, at + r3 * down)
+                a4, a5 = item(a, at + r4 * down), item(a, at + r5 * down)
+                s0, s1, s2 = s0 + a0 * left, s1 + a1 * left, s2 + a2 * left
+                s3, s4, s5 = s3 + a3 * left, s4 + a4 * left, s5 + a5 * left
+                t0, t1, t2 = t0 + a0 * right, t1 + a1 * right, t2 + a2 * right
+                t3, t4, t5 = t3 + a3 * right, t4 + a4 * right, t5 + a5 * right
+            sums = (
+                (r0, s0, t0),
+                (r1, s1, t1),
+                (r2, s2, t2),
+                (r3, s3, t3),
+                (r4, s4, t4),
+                (r5, s5, t5),
+            )
+            for row, left, right in sums:
+                store(y, row * width + column, left)
+                store(y, row * width + column + LANES, right)
+
+
+@inlined
+def _peak(x: Rows, start: int, count: int) -> float:
+    peaks = filled(-np.inf)
+    for at in range(0, count, LANES):
+        values = load_some(x, start + at, count - at)
+        peaks = maximum(peaks, where(lane_numbers() < count - at, values, -np.inf))
+    return largest(peaks)
+
+
+@inlined
+def _powers(x: Rows, row: int, peak: float, y: OutRows, to: int) -> None:
+    """A row of `y` becomes exp(x - peak), padded with zeros."""
+    count, width = x.shape[1], y.shape[1]
+    for at in range(0, width, LANES):
+        left = max(count - at, 0)
+        powers = exp(load_some(x, row * count + at, left) - peak)
+        store(y, to * width + at, where(lane_numbers() < left, powers, 0))
+
+
+@kernel
+def _forward(
+    logits: Rows,
+    ranking: Indices,
+    order: Indices,
+    steps: Indices,
+    transitions: Rows,
+    top: float,
+    moves: OutRows,
+    emitted: OutRows,
+    alphas: OutRows,
+    normalisers: OutDoubles,
+) -> None:
+    count, width = moves.shape
+    for tag in range(count):
+        _powers(transitions, tag, top, moves, tag)
+    for step in range(len(steps) - 1):
+        first, end = item(steps, step), item(steps, step + 1)
+        if step:
+            before = item(steps, step - 1) * width
+            _multiply(alphas, before, width, 1, end - first, moves, alphas[first:])
+        for row in range(first, end):
+            peak, sums = _peak(logits, item(order, row) * count, count), filled(0)
+            _powers(logits, item(order, row), peak, emitted, row)
+            for at in range(row * width, (row + 1) * width, LANES):
+                alpha = load(emitted, at) * (load(alphas, at) if step else filled(1))
+                store(alphas, at, alpha)
+                sums += alpha
+            share = np.float32(1) / total(sums)
+            for at in range(row * width, (row + 1) * width, LANES):
+                store(alphas, at, load(alphas, at) * share)
+                store(emitted, at, load(emitted, at) * share)
+            normalisers[ranking[row - first]] += (top if step else 0.0) + peak - np.log(share)
+
+
+@kernel
+def _backward(
+    order: Indices,
+    steps: Indices,
+    back: Rows,
+    emitted: Rows,
+    alphas: Rows,
+    betas: OutRows,
+    ahead: OutRows,
+    dlogits: OutRows,
+    pairs: OutRows,
+) -> None:
+    """`betas` starts as each sequence's weight. A row of `ahead` is what the next token sends."""
+    count, width = back.shape
+    for step in range(len(steps) - 2, -1, -1):
+        first, end, before = item(steps, step), item(steps, step + 1), item(steps, max(step - 1, 0))
+        for place in range(end - first):
+            row, to = (first + place) * width, item(order, first + place) * count
+            for at in range(0, count, LANES):
+                beta = load(betas, place * width + at)
+                store_some(dlogits, to + at, count - at, load(alphas, row + at) * beta)
+                if step:
+                    store(ahead, (before + place) * width + at, load(emitted, row + at) * beta)
+        if step:
+            _multiply(ahead, before * width, width, 1, end - first, back, betas)
+    _multiply(alphas, 0, 1, width, count, ahead, pairs)
+
+
+def _logarithmic(
+    logits: np.ndarray, lengths: np.ndarray, transitions: np.ndarray
+) -> tuple[np.ndarray, Backward]:
+    log_sum, owners = np.logaddexp.reduce, np.repeat(np.arange(len(lengths)), lengths)
+    later, alphas = np.flatnonzero(owners[1:] == owners[:-1]) + 1, logits.astype(np.float64)
+    for token in later:
+        alphas[token] += log_sum(alphas[token - 1, :, None] + transitions, axis=0)
+    normalisers = np.where(lengths > 0, log_sum(alphas[np.cumsum(lengths) - 1], axis=1), 0)
+
+    def backward(slopes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         betas, pairs = np.zeros_like(alphas), np.zeros_like(transitions)
-        behind = alphas - normalisers[time.sequence, None]
-        for token, before in reversed(list(enumerate(time.before, time.first))):
+        behind = alphas - normalisers[owners, None]
+        for token in later[::-1]:
             ahead = transitions + (logits[token] + betas[token])
-            betas[before] = log_sum(ahead, axis=1)
-            pairs += weights[token] * np.exp(behind[before, :, None] + ahead)
-        return weights * np.exp(behind + betas), pairs
+            betas[token - 1] = log_sum(ahead, axis=1)
+            pairs += slopes[owners[token]] * np.exp(behind[token - 1, :, None] + ahead)
+        dlogits = slopes[owners, None] * np.exp(behind + betas)
+        return dlogits.astype(np.float32), pairs.astype(np.float32)
 
-    return normalisers, marginals
+    return normalisers, backward
 
 
-def best_tags(logits: np.ndarray, lengths: np.ndarray, transitions: np.ndarray) -> np.ndarray:
-    """Finds the best tags of packed sequences by Viterbi decoding."""
-    time = _TimeMajor(lengths)
-    best = logits[time.order]
-    # A tag that scores this far below the best cannot win by any transition, so it is pruned.
-    reach = np.ptp(transitions, axis=0).max()
-    for earlier, later in time.steps():
-        scores = best[earlier]
-        contenders = ~(scores < scores.max(1, keepdims=True) - reach)
-        gained = np.full_like(scores, -np.inf)
-        for tag in np.flatnonzero(contenders.any(0)):
-            np.maximum(gained, scores[:, tag, None] + transitions[tag], out=gained)
-        best[later] += gained
-    tags = best.argmax(1)
-    for earlier, later in time.steps(backwards=True):
-        tags[earlier] = (best[earlier] + transitions.T[tags[later]]).argmax(1)
-    return time.restore(tags)
+def best_tags(
+    logits: np.ndarray, lengths: np.ndarray, transitions: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Viterbi decoding. Gives each token's tag, and Rasa's confidence in that."""
+    scores, tags = logits.copy(), np.empty(len(logits), np.int64)
+    _viterbi(scores, lengths, transitions, tags)
+    return tags, 1 / np.exp(scores - scores.max(axis=1, keepdims=True)).sum(axis=1)
+
+
+@kernel
+def _viterbi(scores: OutRows, lengths: Indices, transitions: Rows, tags: OutIndices) -> None:
+    """Leaves in `scores` the best way to each tag, plus its move to the tag that does follow."""
+    count, start = len(transitions), 0
+    for length in lengths:
+        for row in range(start + 1, start + length):
+            for at in range(0, count, LANES):
+                best, left = filled(-np.inf), count - at
+                for tag in range(count):
+                    moved = load_some(transitions, tag * count + at, left)
+                    best = maximum(best, moved + item(scores, (row - 1) * count + tag))
+                at += row * count
+                store_some(scores, at, left, load_some(scores, at, left) + best)
+        for row in range(start + length - 1, start - 1, -1):
+            chosen = 0
+            for tag in range(count):
+                if row + 1 < start + length:
+                    scores[row, tag] += transitions[tag, tags[row + 1]]
+                if scores[row, tag] > scores[row, chosen]:
+                    chosen = tag
+            tags[row] = chosen
+        start += length

@@ -1,4 +1,4 @@
-"""Writes files atomically, so that each appears whole or not at all."""
+"""The cache's place, and files that appear whole or not at all."""
 
 from __future__ import annotations
 
@@ -9,6 +9,12 @@ from pathlib import Path
 from typing import BinaryIO, Iterator
 
 from hvd_rasa.errors import HvdRasaError
+
+
+def cache_folder() -> Path:
+    """Where what has been compiled is kept."""
+    of_user = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(os.environ.get("HVD_RASA_CACHE") or Path(of_user, "hvd-rasa")).absolute()
 
 
 @contextlib.contextmanager

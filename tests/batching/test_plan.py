@@ -22,7 +22,7 @@ def test_shares_are_disjoint_complete_and_within_the_budget(lengths, ranks, budg
         if len(batch) != 1:
             assert PADDED.of(lengths[batch]) <= budget
             assert lengths[batch].max() <= 25
-    tokens = [lengths[share].sum() for share in deal(lengths, ranks)]
+    tokens = [lengths[deal(lengths, rank, ranks)].sum() for rank in range(ranks)]
     assert max(tokens) - min(tokens) <= lengths.max()
 
 

@@ -36,19 +36,18 @@ for node in (job.node, two_nodes):
     assert shared["large"].sum() == (1 << 23) * ((1 << 24) - 1) and shared["none"].size == 0
     assert private_memory() - before < 1 << 24, "a rank holds its own copy"
 
-from hvd_rasa.cluster.backend import MpiBackend, Sharded, hops_of
 from hvd_rasa.cluster.lockstep import Lockstep
+from hvd_rasa.cluster.shards import Sharded, ShardExchange
 
 assert Lockstep(world).comm is Lockstep(world).comm is not world.comm
 for nodes, in_bfloat16 in [("aaa", False), ("aba", False), ("aab", True), ("abc", False)]:
-    backend = MpiBackend(Lockstep(world))
-    backend._stages = hops_of(world.rank, nodes)
+    exchange = ShardExchange(Lockstep(world), nodes, in_bfloat16)
     numbers = np.arange(14, dtype="f").reshape(7, 2)
     matrices = [
         Sharded(numbers * (world.rank + 1), np.array(x)) for x in ([0, 2, 3, 7], [0, 0, 7, 7])
     ]
-    backend.start_reduce_scatter("adding", matrices, in_bfloat16)()
-    backend.allgather("sharing", matrices)
+    exchange.reduce_scatter("adding", matrices)
+    exchange.allgather("sharing", matrices)
     assert all(np.array_equal(matrix.rows, numbers * 6) for matrix in matrices), nodes
 
 from hvd_rasa.cluster import work_stealing

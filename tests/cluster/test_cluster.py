@@ -1,10 +1,8 @@
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
 
-from hvd_rasa.cluster.backend import from_bfloat16, to_bfloat16
 from tests.ranks import run, run_script
 
 
@@ -18,9 +16,3 @@ def test_unlaunched_python_loads_nothing_and_launched_only_the_hook(variables, l
     script = "import sys; print([x in sys.modules for x in ('hvd_rasa', 'numpy', 'mpi4py')])"
     done = run([sys.executable, "-c", script], **variables).succeeded()
     assert done.output.strip() == str([loaded, False, False])
-
-
-def test_bfloat16_rounds_to_nearest():
-    values = np.array([1, 1 + 2**-8, 1 + 3 * 2**-8, -3.14159, 0, np.inf], "f")
-    expected = [1, 1, 1 + 2**-6, -3.140625, 0, np.inf]
-    assert from_bfloat16(to_bfloat16(values)).tolist() == expected

@@ -84,7 +84,6 @@ echo "built $1"
 case $1 in
   packages) mkdir -p $3/bin && cp /bin/true $3/bin/python ;;
   cuda) [ -z "$OFFLINE" ] && rm -f $3/.package ;;
-  package) echo library.py >$3/.kernels ;;
 esac
 """
 

@@ -1,29 +1,31 @@
-"""Makes a Keras Adam's updates on shards. Keras keeps the weights, and the shards the moments."""
+"""A Keras Adam's update on shards, as in ZeRO stage 2.
+
+Gradients are reduce-scattered, each rank applies Adam to its own rows of each variable, and the new
+weights are allgathered. Keras keeps the weights, and the shards the moments.
+"""
 
 from __future__ import annotations
 
 import functools
-from typing import Callable, Iterator, Sequence
+import math
+from typing import Sequence
 
 import numpy as np
 import tensorflow as tf
 
 from hvd_rasa import keras_compat
-from hvd_rasa.cluster.backend import MpiBackend
 from hvd_rasa.cluster.graph_calls import call_numpy
 from hvd_rasa.cluster.group import Group
+from hvd_rasa.cluster.job import current_job
 from hvd_rasa.cluster.lockstep import Lockstep
+from hvd_rasa.cluster.report import stopwatch
+from hvd_rasa.cluster.shards import Sharded, ShardExchange
 from hvd_rasa.data_parallel.layout import Layout
 from hvd_rasa.data_parallel.reduction import Reduction
-from hvd_rasa.data_parallel.sharded_update.block import STATE, Block
-from hvd_rasa.data_parallel.sharded_update.block_adam import ShardedState
-from hvd_rasa.data_parallel.sharded_update.shards import AdamStep, Shards
-from hvd_rasa.data_parallel.skips import SkippedUpdates
+from hvd_rasa.data_parallel.skips import SkippedUpdates, not_finite_on
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.keras_compat import keras, tf_variable, variable_name
-from hvd_rasa.kernels.library import empty
-
-_MOMENTS = STATE[1:]
+from hvd_rasa.kernels.arrays import empty, zeros
 
 
 def refuse_with_shards(what: str) -> HvdRasaError:
@@ -48,21 +50,27 @@ def require_shardable(
             raise refuse_with_shards(f"{variable_name(variable)}, which is no float32 weight")
 
 
-class _BlockForEach:
-    """A block for each variable, so that one with no gradient can be left alone."""
+class _Shard:
+    """This rank's rows of a variable, seen as a matrix."""
 
-    def __init__(self, layout: Layout, ranks: Lockstep) -> None:
-        self.variables, cuts = layout.variables, np.arange(ranks.size + 1)
-        self.blocks = [
-            Block(np.zeros(rows), width, cuts * rows // ranks.size, ranks.rank)
-            for rows, width in layout.matrix_shapes
-        ]
+    def __init__(self, shape: tuple[int, int], ranks: Lockstep) -> None:
+        self.shape = height, width = shape
+        self.bounds = np.arange(ranks.size + 1) * height // ranks.size
+        self.own = slice(*self.bounds[ranks.rank : ranks.rank + 2].tolist())
+        self.moments = zeros(2, self.own.stop - self.own.start, width)
 
-    def pack(self, block: int, array_for: Callable[[tf.Variable], np.ndarray]) -> np.ndarray:
-        return array_for(self.variables[block]).reshape(self.blocks[block].shape)
+    def apply_adam(
+        self, weights: np.ndarray, rows: np.ndarray, gradient: np.ndarray, *settings: float
+    ) -> None:
+        """`gradient` is of the given `rows` of `weights`. Momentum moves the other rows too."""
+        from hvd_rasa.kernels.adam import adam  # Importing it compiles it.
 
-    def unpack(self, block: int, whole: np.ndarray) -> Iterator[tuple[tf.Variable, np.ndarray]]:
-        yield self.variables[block], whole.reshape(tuple(self.variables[block].shape))
+        (rate, *decay), (height, width) = settings, weights.shape
+        rates, no_l2 = np.array([rate], np.float32), zeros(height)
+        done, moving = np.zeros(height, np.int32), np.ones(height, np.uint8)
+        state = (*(x.reshape(-1) for x in (weights, *self.moments)), width, no_l2, done, moving)
+        adam(*state, rows, gradient, rates, *decay)
+        adam(*state, np.arange(height), gradient[:0], rates, *decay)
 
 
 class ShardedKerasAdam:
@@ -77,8 +85,7 @@ class ShardedKerasAdam:
         require_shardable(optimizer, layout.variables)
         self._optimizer, self._layout, self._ranks = optimizer, layout, ranks
         self._in_bfloat16, self._skips = in_bfloat16, skips
-        self._packing = _BlockForEach(layout, ranks)
-        self._blocks = self._packing.blocks
+        self._shards = [_Shard(shape, ranks) for shape in layout.matrix_shapes]
         self._has_moments = False
 
     def apply(self, gradient: tf.Tensor, uses: tf.Tensor, reduction: Reduction) -> None:
@@ -87,7 +94,7 @@ class ShardedKerasAdam:
         variables = [tf_variable(variable) for variable in layout.variables]
         matrices = layout.matrices(gradient)
         active = reduction.rows_in_use(matrices)
-        own = [tf.reshape(v, block.shape)[block.own] for v, block in zip(variables, self._blocks)]
+        own = [tf.reshape(v, shard.shape)[shard.own] for v, shard in zip(variables, self._shards)]
         rate, done = keras_compat.current_rate(optimizer), optimizer.iterations
         given = (rate, optimizer.beta_1, optimizer.beta_2, optimizer.epsilon, done + 1)
         decays = [keras_compat.weight_decay_of(optimizer, variable) for variable in variables]
@@ -107,50 +114,77 @@ class ShardedKerasAdam:
 
     def gather_state(self, as_a_copy: bool) -> None:
         """A collective. Gives the moments to rank 0's optimizer."""
-        if self._has_moments:
-            self._state().gather(_MOMENTS)
-            self._has_moments = as_a_copy
+        if not self._has_moments:
+            return
+        self._has_moments, optimizer = as_a_copy, self._optimizer
+        if self._ranks.rank == 0:  # The instance's own `build` makes no moments.
+            type(optimizer).build(optimizer, self._layout.variables)
+        for variable, shard in zip(self._layout.variables, self._shards):
+            if parts := Group(self._ranks.comm).gather(shard.moments):
+                wholes = np.concatenate(parts, 1).reshape(2, *variable.shape)
+                for moment, whole in zip(keras_compat.adam_moments(optimizer, variable), wholes):
+                    moment.assign(whole)
 
-    def _state(self) -> ShardedState:
-        return ShardedState(self._optimizer, self._packing, self._shards, 0)
+    def _scatter_moments(self) -> None:
+        """Rank 0's optimizer has some if it was loaded, or after `gather_state`."""
+        self._has_moments = True
+        if not self._ranks.broadcast("sharding moments", keras_compat.is_built(self._optimizer)):
+            return
+        for variable, shard in zip(self._layout.variables, self._shards):
+            parts = []
+            if self._ranks.rank == 0:
+                moments = keras_compat.adam_moments(self._optimizer, variable)
+                wholes = np.reshape([x.numpy() for x in moments], (2, *shard.shape))
+                parts = np.split(wholes, shard.bounds[1:-1], 1)
+            shard.moments[:] = Group(self._ranks.comm).scatter(parts)
 
     @functools.cached_property
-    def _shards(self) -> Shards:
-        """A collective, and so made in an update. The shards are on the host, so MPI sends them."""
-        group = Group(self._ranks.comm)
-        return Shards(self._blocks, group, self._in_bfloat16, self._skips, backend=MpiBackend)
+    def _exchange(self) -> ShardExchange:
+        """A collective, and so made in an update."""
+        nodes = self._ranks.allgather("finding routes", current_job().device.node)
+        return ShardExchange(self._ranks, nodes, self._in_bfloat16)
 
     def _update(
         self, settings: np.ndarray, decays: np.ndarray, uses: np.ndarray, *arrays: np.ndarray
     ) -> list[np.ndarray]:
-        """`arrays` are each block's active rows, then their gradients, then its own weights."""
-        shards, step, count = self._shards, AdamStep(*settings.tolist()), len(self._blocks)
+        """`arrays` are each variable's rows in use, then their gradients, then its own weights."""
+        rate, beta_1, beta_2, epsilon, number = settings.tolist()
+        shards, rank, count = self._shards, self._ranks.rank, len(self._shards)
         if not self._has_moments:
             self._scatter_moments()
-        for place, block in enumerate(self._blocks):
-            active, gradient, block.weights[:] = arrays[place::count]
-            block.activate(active)
-            block.gradient = gradient.copy()
-        shards.start_reduction()
-        if applied := shards.finish_reduction(int(step.number) - 1):
-            self._clip()
-            for block, decay, used in zip(self._blocks, decays.tolist(), uses):
-                if used and decay:
-                    block.weights -= block.weights * np.float32(decay * step.rate)
-            shards.apply_adam(step, [block for block, used in zip(self._blocks, uses) if used])
-        for block in self._blocks:  # Between updates, a rank holds only its share.
-            block.gradient = empty(0, block.shape[1])
-        return [shards.all_weights(), np.array(applied)]
+        vector = empty(self._layout.length)
+        parts = np.split(vector, np.cumsum([math.prod(x.shape) for x in shards])[:-1])
+        weights = [Sharded(x.reshape(s.shape), s.bounds) for x, s in zip(parts, shards)]
+        gradients, own_rows = [], []
+        for place, shard in enumerate(shards):
+            rows, gradient, weights[place].rows[shard.own] = arrays[place::count]
+            bounds = np.searchsorted(rows, shard.bounds)
+            gradients.append(Sharded(gradient.copy(), bounds))
+            own_rows.append(np.split(rows, bounds[1:-1])[rank].astype(np.int64) - shard.own.start)
 
-    def _scatter_moments(self) -> None:
-        """Rank 0's optimizer has some if it was loaded, or after `gather_state`."""
-        if self._ranks.broadcast("sharding moments", keras_compat.is_built(self._optimizer)):
-            self._state().scatter(_MOMENTS)
-        self._has_moments = True
+        with np.errstate(all="ignore"):
+            is_bad = not all(np.isfinite(np.vdot(x.rows, x.rows)) for x in gradients)
+        if culprits := np.flatnonzero(self._ranks.allgather("checking gradients", is_bad)).tolist():
+            self._skips.note(not_finite_on(culprits), int(number) - 1)
+            return [vector, np.array(False)]
+        with stopwatch.phase("communication"):
+            self._exchange.reduce_scatter("summing gradients", gradients)
+        sums = [gradient.shards()[rank] for gradient in gradients]
+        self._clip(sums)
+        corrected = rate * math.sqrt(1 - beta_2**number) / (1 - beta_1**number)
+        for place in np.flatnonzero(uses):
+            own = weights[place].shards()[rank]
+            if decays[place]:
+                own -= own * np.float32(decays[place] * rate)
+            adam_settings = corrected, 1 - beta_1, 1 - beta_2, epsilon
+            shards[place].apply_adam(own, own_rows[place], sums[place], *adam_settings)
+        with stopwatch.phase("communication"):
+            self._exchange.allgather("sharing weights", weights)
+        return [vector, np.array(True)]
 
-    def _clip(self) -> None:
+    def _clip(self, own: Sequence[np.ndarray]) -> None:
         """As Keras does, by norms over all ranks' shards."""
-        optimizer, own = self._optimizer, [x.gradient[x.own_active] for x in self._blocks]
+        optimizer = self._optimizer
         if limit := optimizer.clipnorm or optimizer.global_clipnorm:
             mine = np.array([np.einsum("ij,ij", x, x, dtype=np.float64) for x in own])
             squares = np.sum(self._ranks.allgather("adding up norms", mine), axis=0)

@@ -44,11 +44,11 @@ def show_plan(ranks: int, cores: int, train_arguments: Sequence[str]) -> None:
         def describe(work: Sequence[Work]) -> None:
             if not any(isinstance(each, Fit) for each in work):
                 nothing_to_plan()
-            models = [to_place(each, 0, ranks) for each in work]
-            turns = place(models, ranks)
+            models = [to_place(each, 0, current_job().devices) for each in work]
+            turns = place(models)
             for index, team in turns:
                 if isinstance(fit := work[index], Fit):
-                    seconds = models[index].cost.on(len(team))
+                    seconds = models[index].seconds[len(team)]
                     print("\n".join(_lines(fit, team, seconds, idle)), flush=True)
             print(_expected_time(seconds_of(models, turns), ranks, cores), flush=True)
             raise _Described
@@ -89,8 +89,8 @@ def _lines(fit: Fit, team: Sequence[int], seconds: float, idle: int) -> Iterator
     engine = task.options.engine
     yield f"  trains on {counted(ranks, 'rank')} with {engine}, in about {duration(seconds)}"
     footprint, tokens, computed = task.batcher.footprint, 0, 0
-    # The model's weights and two moments, the step's weights and gradient, and this rank's shard.
-    weights = fit.estimates.weights * _FLOAT * (5 + 3 / ranks)
+    # The weights and their two moments, in the Keras model and as the engine holds them.
+    weights = task.estimates.weights * _FLOAT * (3 + 3 / ranks)
     for rank in range(ranks):
         micro_batches = [
             data.lengths[batch][each]

@@ -22,6 +22,7 @@ from hvd_rasa.cluster.silence import breaking_silence
 from hvd_rasa.cluster.summary import summarise_report
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.frameworks.rasa import logs, snapshot_service
+from hvd_rasa.kernels import compiler
 from hvd_rasa.util.console import logger
 from hvd_rasa.util.patching import Patch, install
 
@@ -31,6 +32,8 @@ def on_this_job(takes_snapshots: bool) -> Iterator[None]:
     """A collective."""
     job = current_job()
     work_stealing.start()
+    if job.node.rank == job.node.size - 1 and _may_need_kernels():
+        compiler.start_compiling()
     with contextlib.ExitStack() as stack:
         if takes_snapshots:
             snapshot_service.start()
@@ -42,6 +45,11 @@ def on_this_job(takes_snapshots: bool) -> Iterator[None]:
             check_report_path(job.settings.report)
             stack.enter_context(breaking_silence())
         yield
+
+
+def _may_need_kernels() -> bool:
+    job = current_job()
+    return job.settings.engine == "native" or (job.settings.engine == "auto" and not job.device.gpu)
 
 
 def take_over_process() -> None:
@@ -75,6 +83,9 @@ def patch_rasa() -> None:
     install(load_patches())
     if hidden:
         del sys.modules["jax"]
+    # While rank 0 reads the project, the others have time for this.
+    if current_job().world.rank and _may_need_kernels() and compiler.are_compiled():
+        compiler.load_all()
     gc.freeze()
 
 

@@ -5,11 +5,12 @@ import pytest
 import tensorflow as tf
 
 import hvd_rasa
-from hvd_rasa.cluster.backend import Backend, HorovodBackend, world_backend
+from hvd_rasa.cluster.backend import HorovodBackend, world_backend
 from hvd_rasa.cluster.group import Group
 from hvd_rasa.cluster.job import current_job
 from hvd_rasa.cluster.lockstep import Lockstep
 from hvd_rasa.cluster.ranks import world
+from hvd_rasa.cluster.shards import ShardExchange
 from hvd_rasa.data_parallel import distributed_optimizer, synchroniser
 from hvd_rasa.data_parallel.synchroniser import synchroniser_of
 from hvd_rasa.keras_compat import KERAS_3, build_optimizer, is_built, optimizer_state
@@ -217,12 +218,12 @@ def test_only_the_rows_in_use_travel(options, monkeypatch):
         sent.extend(vector.shape[0] for vector in vectors)
         return type(backend).allreduce(backend, doing, *vectors)
 
-    def scatter(self, doing, matrices, in_bfloat16, stock=Backend.start_reduce_scatter):
+    def scatter(self, doing, matrices, stock=ShardExchange.reduce_scatter):
         sent.extend(matrix.rows.size for matrix in matrices)
-        return stock(self, doing, matrices, in_bfloat16)
+        return stock(self, doing, matrices)
 
     monkeypatch.setattr(backend, "allreduce", allreduce)
-    monkeypatch.setattr(Backend, "start_reduce_scatter", scatter)
+    monkeypatch.setattr(ShardExchange, "reduce_scatter", scatter)
     optimizer.apply_gradients(zip(gradients_on(RANK, 0), variables))
     assert 600 < sum(sent) < 600 * 16 / 5
 

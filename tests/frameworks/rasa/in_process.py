@@ -6,7 +6,6 @@ import tarfile
 from pathlib import Path
 
 import rasa.model_training
-import tensorflow as tf
 
 from hvd_rasa.frameworks.rasa.patches import training_patches
 from hvd_rasa.util.patching import installed
@@ -30,9 +29,3 @@ def train_here(folder, name="model", stock=False, **options):
 def text_in(archive, path):
     with tarfile.open(archive) as tar:
         return tar.extractfile(f"components/{path}").read().decode()
-
-
-def fixed_negatives(stock, batch_size, n, n_max):
-    """The same with and without XLA, and for a row however many follow it."""
-    numbers = tf.reshape(tf.range(batch_size * n), [batch_size, n])
-    return (numbers * numbers * 31 + numbers * 7919) // 7 % tf.maximum(n_max, 1)

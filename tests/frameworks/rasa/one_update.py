@@ -1,10 +1,10 @@
-"""Run on three ranks: one update of each model in a project, by stock Rasa and by us.
+"""Run on several ranks: updates of each model in a project, by stock Rasa and by each engine.
 
-Writes, for each model, state of the weights, number of ranks and way of cutting micro-batches,
-how far our gradient is from stock's. Ours is read from Adam's first moment after the update.
+With dropout off, it writes how far our gradient is from stock's. Ours is read from Adam's first
+moment after one update. With dropout on, it writes how far three updates are from those that the
+`native` engine makes on one rank. `ENGINES` names the models that the other engines train.
 """
 
-import itertools
 import json
 import os
 import sys
@@ -16,64 +16,86 @@ job = current_job()
 os.environ["HVD_RASA"] = "0"  # Only rank 0 calls `rasa.train`, with patches of this script's.
 
 import numpy as np
-import rasa
 import tensorflow as tf
+from rasa.nlu.classifiers.diet_classifier import DIET
+from rasa.nlu.selectors.response_selector import DIET2DIET
 from rasa.utils.tensorflow import layers, layers_utils
-from rasa.utils.tensorflow.models import RasaModel
+from rasa.utils.tensorflow.data_generator import RasaDataGenerator
+from rasa.utils.tensorflow.transformer import MultiHeadAttention
 
+from benchmarks.rasa_fits import fits_in
 from hvd_rasa.batching.plan import Footprint, MicroBatcher
+from hvd_rasa.cluster.failure import describe
 from hvd_rasa.cluster.group import Group
-from hvd_rasa.data_parallel.sharded_update.block_adam import BlockAdam
-from hvd_rasa.frameworks.rasa.device.shapes import Needs, Share
-from hvd_rasa.frameworks.rasa.fit import probe
-from hvd_rasa.frameworks.rasa.fit.device_runner import DeviceRunner
-from hvd_rasa.frameworks.rasa.fit.step_runner import StepRunner
-from hvd_rasa.frameworks.rasa.graph.runner import on_this_rank
-from hvd_rasa.frameworks.rasa.patches import training_patches
-from hvd_rasa.frameworks.rasa.step import labels
-from hvd_rasa.frameworks.rasa.step.program import signature_of
-from hvd_rasa.util.patching import Patch, install, installed
-from tests.frameworks.rasa.in_process import fixed_negatives
+from hvd_rasa.frameworks.rasa.engines import written_model
+from hvd_rasa.frameworks.rasa.engines.figures import add_to, logs_of
+from hvd_rasa.frameworks.rasa.engines.own_model import Swaps
+from hvd_rasa.frameworks.rasa.engines.weights import Weights
+from hvd_rasa.frameworks.rasa.fit import request
+from hvd_rasa.frameworks.rasa.fit.epochs import engine_for
+from hvd_rasa.frameworks.rasa.fit.estimates import Estimates
+from hvd_rasa.frameworks.rasa.fit.resume import make_variables, state_of
+from hvd_rasa.frameworks.rasa.models import losses
+from hvd_rasa.frameworks.rasa.models.inputs import Step
+from hvd_rasa.frameworks.rasa.models.layers import Mask
+from hvd_rasa.util.patching import Patch, installed, replaced
 
-BATCHERS = {
-    "whole": MicroBatcher(Footprint(per_example=1), budget=1000),
-    "micro-batches": MicroBatcher(Footprint(per_example=1), budget=3),
-}
-DIVIDED_LABELS = ("DIETClassifier6", "ResponseSelector8", "TEDPolicy0")
+WHOLE = MicroBatcher(Footprint(per_example=1), budget=1000)
+SMALL = MicroBatcher(Footprint(per_example=1), budget=3)
+ENGINES = json.loads(os.environ["ENGINES"])
 masks_tokens = tf.Variable(True)
+written_model._LARGE_TABLE, written_model._SAMPLE = 1 << 12, 8
 
 
-def fixed_mask(self, x, mask, training=None):
-    count = tf.cast(tf.cumsum(mask, axis=1) + tf.reduce_sum(mask, 1, keepdims=True), tf.int32)
-    chosen = (count % 3 == 0) & (mask > 0) & masks_tokens
-    return tf.where(chosen, self.mask_vector, x), chosen
+def fixed_negatives(rows, each, count):
+    numbers = (rows[:, None] * each + np.arange(each, dtype=np.int32)) % 4093
+    return (numbers * numbers * 31 + numbers * 7919) // 7 % count
 
 
-class Collected(Exception):
-    pass
+def without_noise(lengths):
+    """Both sides mask every third token of a text, and draw the same negatives."""
 
+    def mask_padded(stock, layer, x, mask, *args, **kwargs):
+        count = tf.cast(tf.cumsum(mask, axis=1) + tf.reduce_sum(mask, 1, keepdims=True), tf.int32)
+        chosen = (count % 3 == 0) & (mask > 0) & masks_tokens
+        return tf.where(chosen, layer.mask_vector, x), chosen
 
-def collect_fits():
-    fits, data = [], {}
+    def mask_packed(stock, mask, step, tokens):
+        if not masks_tokens:
+            return np.zeros(tokens, bool), np.zeros((tokens, 3))
+        counts = [np.arange(1, n + 1) + n for n in lengths[step.examples]]
+        return np.concatenate(counts) % 3 == 0, np.zeros((tokens, 3))
 
-    def remember_data(stock, model, generator, **options):
-        data[model] = generator.model_data
-        return stock(model, generator, **options)
+    def draw(stock, batch_size, n, n_max):
+        return fixed_negatives(tf.range(batch_size), n, n_max)
 
-    def stop(held):
-        fits.extend(held)
-        raise Collected
+    def unchanged(stock, layer, inputs, *args, **kwargs):
+        return inputs
 
-    patches = [Patch(RasaModel, "fit", remember_data), Patch(probe, "obstacle", lambda *_: None)]
-    with installed(patches), on_this_rank(train=stop):
-        try:
-            rasa.train("domain.yml", "config.yml", "data")
-        except Collected:
-            return [(fit, data[fit.model]) for fit in fits]
+    all_labels = lambda stock, swaps: stock(swaps)[-1:]  # noqa: E731
+    return installed(
+        [
+            Patch(tf.keras.layers.Dropout, "call", unchanged),
+            Patch(layers.SparseDropout, "call", unchanged),
+            Patch(MultiHeadAttention, "_drop_attention_logits", unchanged),
+            Patch(layers.InputMask, "call", mask_padded),
+            Patch(layers_utils, "random_indices", draw),
+            Patch(Weights, "_dropout", lambda *_: None),
+            Patch(Mask, "draws", mask_packed),
+            Patch(
+                losses,
+                "negatives",
+                lambda _, key, rows, each, *counts: [
+                    fixed_negatives(rows, each, x) for x in counts
+                ],
+            ),
+            Patch(Swaps, "of_draws", all_labels),
+        ]
+    )
 
 
 def stock_step(model, tensors):
-    """What `train_step` gives its optimizer, its loss, and whether `scale_loss` had an effect."""
+    """What `train_step` gives its optimizer, its logs, and whether `scale_loss` had an effect."""
     seen = {"scaled": False}
 
     def watch_scale(stock, likelihoods):
@@ -84,17 +106,20 @@ def stock_step(model, tensors):
         Patch(model.optimizer, "apply_gradients", lambda _, pairs: seen.update(pairs=list(pairs))),
         Patch(layers, "_scale_loss", watch_scale),
     ]
-    model.reset_metrics()
+    count = len(model.variables)
     with installed(patches):
         logs = model.train_step(tuple(tf.constant(np.asarray(x)) for x in tensors))
+    assert len(model.variables) == count, "stock has a variable that we did not make"
+    logs = {name: float(value) for name, value in logs.items()}
+    model.reset_metrics()
     gradients = [
         np.zeros(variable.shape) if gradient is None else tf.convert_to_tensor(gradient).numpy()
         for gradient, variable in seen["pairs"]
     ]
-    return gradients, {name: float(value) for name, value in logs.items()}, seen["scaled"]
+    return gradients, logs, seen["scaled"]
 
 
-def gradient_error(model, expected):
+def gradient_error(model, found, expected):
     masks = {
         layer.kernel.ref(): layer.kernel_mask.numpy()
         for layer in model._flatten_layers()
@@ -104,12 +129,9 @@ def gradient_error(model, expected):
         penalty = tf.add_n(model.losses)
     slopes = tape.gradient(penalty, model.trainable_variables, unconnected_gradients="zero")
     overall, worst = max(np.abs(each).max() for each in expected), 0.0
-    for variable, wanted, slope, mean in zip(
-        model.trainable_variables, expected, slopes, model.optimizer._momentums
-    ):
+    for variable, wanted, slope, ours in zip(model.trainable_variables, expected, slopes, found):
         wanted, slope = wanted * masks.get(variable.ref(), 1), slope.numpy()
-        ours, size = mean.numpy() / 0.1, max(np.abs(wanted).max(), overall * 1e-3)
-        error = np.abs(ours - wanted)
+        size, error = max(np.abs(wanted).max(), overall * 1e-3), np.abs(ours - wanted)
         # Stock adds the penalty where the gradient is positive. At a rounding error from zero
         # either side of that gate is right.
         sides = [np.minimum(np.abs(x), np.abs(x - slope)) < size * 1e-5 for x in (ours, wanted)]
@@ -117,155 +139,136 @@ def gradient_error(model, expected):
     return worst
 
 
-def restart(runner, task, model, weights, rate=0.001):
-    if weights:
-        model.set_weights(weights)
-    for block in runner._blocks:
-        block.first_moments[:] = block.second_moments[:] = 0
-    model.optimizer.iterations.assign(0)
-    model.optimizer.learning_rate = rate
-    runner.update = BlockAdam(model.optimizer, runner.gradients.parameters, runner._shards, 0)
-    runner._task = task
-    runner.metrics.reset()
+class Trial:
+    """Trains one model on one team, again and again from given states. Only rank 0 has those."""
+
+    def __init__(self, task, model, group, name, threads=1):
+        engine, is_own = name.replace("own", "graph"), name == "own"
+        self.task = replace(task, options=task.options._replace(engine=engine, is_own_model=is_own))
+        self.model, self.group, self.threads, self.engine = model, group, threads, None
+
+    def train(self, state, batches, batcher, rate=0.001):
+        """Returns the gradient of a first update, and the logs."""
+        for variable, value in zip(state_of(self.model), state) if self.model else ():
+            variable.assign(value)
+        task = replace(self.task, batcher=batcher, adam=self.task.adam._replace(rate=rate))
+        if self.engine and task.options.engine != "native":  # This keeps what it has traced.
+            self.engine._task = task
+            self.engine.broadcast_state()
+        else:
+            with replaced(Estimates, "threads", lambda *_: self.threads):
+                self.engine = engine_for(task, self.model, self.group, 0)
+        for number, batch in enumerate(batches):
+            self.engine.step(task.training, Step.of(batch, 5, number, True), True, 1.0)
+        sums = {}
+        for each in self.group.allgather(self.engine.take_sums()):
+            add_to(sums, each)
+        self.engine.write_back()
+        if task.options.engine != "native":
+            weights = b"".join(x.numpy().tobytes() for x in self.engine.model.trainable_variables)
+            assert len(set(self.group.allgather(weights))) == 1
+        if not self.model:
+            return None, None
+        return [x.numpy() / 0.1 for x in self.model.optimizer._momentums], logs_of(self.model, sums)
 
 
-def stock_results(fit, data, runner, batch):
-    """For fresh and for partly trained weights: those, and what stock makes of them."""
-    model, states = fit.model, {"fresh": fit.model.get_weights()}
-    restart(runner, fit.task, model, states["fresh"], rate=0.01)
-    list(runner.train([batch[::2]] * 25, np.ones(25)))
-    runner.update.write_back()
-    states["trained"] = model.get_weights()
-    tensors = rasa.utils.tensorflow.data_generator.RasaDataGenerator.prepare_batch(
-        data._data_for_ids(data.data, batch)
-    )
-    collated = fit.task.training.examples.collate(batch, batch)
-    assert signature_of(collated) == signature_of(tensors)
-    assert all(map(np.array_equal, collated, map(np.asarray, tensors)))
-    results = {}
-    for state, weights in states.items():
-        model.set_weights(weights)
-        masks_tokens.assign(state == "trained")  # With no masked token, stock forces one.
-        results[state] = weights, *stock_step(model, tensors)
-    return results
-
-
-def compare_keras_update(task, model, group, batch, stock):
-    """The update that a user's own optimizer or callbacks get. `stock` is None but on rank 0."""
-    if task.name not in os.environ["KERAS_UPDATE"].split():
-        return []
-    task = replace(task, adam=None, batcher=BATCHERS["micro-batches"])
-    runner = StepRunner(task, model, group, 0)
-    if stock:
-        model.set_weights(stock[0])
-        for moment in model.optimizer._momentums:
-            moment.assign(tf.zeros_like(moment))
-    runner.metrics.reset()
-    list(runner.train([batch], np.ones(1)))
-    logs = runner.metrics.logs()
-    if not stock:
-        return []
-    model.set_weights(stock[0])
-    row = {"model": f"{task.name} by Keras", "error": gradient_error(model, stock[1])}
-    return [{**row, "logs": logs, "stock_logs": stock[2]}]
-
-
-def compare_on_device(task, model, groups, batch, stock, engine):
-    """`stock` is empty but on rank 0. All groups share one shape and its programs, to save time."""
-    task = replace(task, options=replace(task.options, engine=engine), epochs=1)
-    roomy = Needs(task.training).of(Share(batch, np.arange(len(batch))))
-    roomy[:3] += 3
-    roomy[3::4] += 3 * (roomy[3::4] >= len(batch))
-    roomy[5::4] += 5
-    roomy[6::4] += 7
-    rows, first = [], None
+def trials(task, model, groups):
+    """The other engines take long to trace, so they run alone and on all ranks."""
     for group in groups:
-        runner = DeviceRunner(task, model, group, 0)
-        first = first or runner
-        first.metrics._group = group
-        runner.metrics, runner.gradients.programs = first.metrics, first.gradients.programs
-        runner.gradients._metrics, runner.gradients._make = first.metrics, first.gradients._make
-        runner.synchroniser.after_update = first.metrics.end_step
-        if engine == "xla":
-            runner.gradients.shape_of = lambda share: roomy
-        for state, (cut, batcher) in itertools.product(("fresh", "trained"), BATCHERS.items()):
-            masks_tokens.assign(state == "trained")
-            if stock:
-                model.set_weights(stock[state][0])
-            for moment in model.optimizer._momentums:
-                moment.assign(tf.zeros_like(moment))
-            runner.broadcast_state()
-            runner._task = replace(task, batcher=batcher)
-            runner.metrics.reset()
-            list(runner.train([batch], np.ones(1)))
-            logs = runner.metrics.logs()
-            weights = b"".join(x.numpy().tobytes() for x in model.trainable_variables)
-            assert len(set(group.allgather(weights))) == 1
-            if stock:
-                model.set_weights(stock[state][0])
-                row = {"model": f"{task.name} by {engine}", "state": state, "cut": cut}
-                row.update(ranks=group.size, error=gradient_error(model, stock[state][1]))
-                rows.append({**row, "logs": logs, "stock_logs": stock[state][2]})
-        runner.end_training()
-    return rows
+        yield "native", Trial(task, model, group, "native", threads=1 + (group.size == 2))
+    for name in ENGINES.get(task.name, ()):
+        for group in (x for x in groups if x.size == job.world.size or "ALONE_TOO" in os.environ):
+            trial = Trial(task, model, group, name)
+            yield name, trial
+            trial.engine.end_training()
+
+
+def against_stock(task, model, data, groups, batch, states):
+    stock, masks = {}, isinstance(model, DIET) and not isinstance(model, DIET2DIET)
+    masks = job.world.broadcast(masks)
+    if model:
+        tensors = RasaDataGenerator.prepare_batch(data._data_for_ids(data.data, batch))
+        assert all(map(np.array_equal, task.training.examples.collate(batch, batch), tensors))
+        for name, state in states.items():
+            for variable, value in zip(state_of(model), state):
+                variable.assign(value)
+            masks_tokens.assign(
+                masks and name == "trained"
+            )  # With no masked token, stock forces one.
+            stock[name] = stock_step(model, tensors)
+    for engine, trial in trials(task, model, groups):
+        for name, state in states.items():
+            masks_tokens.assign(masks and name == "trained")
+            for batcher in (WHOLE, SMALL):
+                gradients, logs = trial.train(state, [batch], batcher)
+                if model:
+                    for variable, value in zip(state_of(model), state):
+                        variable.assign(value)
+                    expected, stock_logs, scaled = stock[name]
+                    row = {"engine": engine, "state": name, "ranks": trial.group.size}
+                    row.update(
+                        budget=batcher.budget, logs=logs, stock_logs=stock_logs, scaled=scaled
+                    )
+                    yield {**row, "error": gradient_error(model, gradients, expected)}
+
+
+def against_one_rank(task, model, groups, batches, state):
+    """A user's own model has other draws than `native`, and so is compared with itself."""
+    first = {}
+    for engine, trial in trials(task, model, groups):
+        for batcher in (WHOLE, SMALL):
+            moments, logs = trial.train(state, batches, batcher)
+            if model:
+                found = np.concatenate([x.ravel() for x in moments])
+                expected, first_logs = first.setdefault(engine == "own", (found, logs))
+                # Adam moves a weight by a whole step even if its gradient is only a rounding error.
+                error = float(np.abs(found - expected).mean() / np.abs(expected).mean())
+                row = {"engine": engine, "ranks": trial.group.size, "budget": batcher.budget}
+                yield {**row, "error": error, "logs": logs, "first_logs": first_logs}
 
 
 def compare(fit, data, groups):
-    task = job.world.broadcast(fit and fit.task)
-    model = fit.model if fit else task.recipe.make()
-    labels.WORTH_DIVIDING = 1 if task.name in DIVIDED_LABELS else 1000
+    task, model = job.world.broadcast(fit and fit.task), fit and fit.model
     # The last examples come from the end-to-end stories. Some come twice, as in balanced batches.
-    count = task.training.examples.count
+    count, states = task.training.examples.count, {"fresh": None, "trained": None}
     batch = np.concatenate([np.random.RandomState(0).permutation(count)[:14], [0, count - 1]])
-    rows, stock = [], {}
-    for group in groups:
-        runner = StepRunner(task, model, group, 0)
-        if fit and not stock:
-            stock = stock_results(fit, data, runner, batch)
-        for state in ("fresh", "trained"):
-            masks_tokens.assign(state == "trained")
-            for cut, batcher in BATCHERS.items():
-                weights = stock[state][0] if fit else None
-                restart(runner, replace(task, batcher=batcher), model, weights)
-                list(runner.train([batch], np.ones(1)))
-                logs = runner.metrics.logs()
-                runner.update.write_back()
-                if fit:
-                    _, gradients, stock_logs, scaled = stock[state]
-                    model.set_weights(weights)
-                    row = {"model": f"{task.name} by native", "state": state, "cut": cut}
-                    row.update(ranks=group.size, scaled=scaled)
-                    row.update(error=gradient_error(model, gradients))
-                    rows.append({**row, "logs": logs, "stock_logs": stock_logs})
-        runner.end_training()
-        if group.size == 2:
-            rows += compare_keras_update(task, model, group, batch, stock.get("trained"))
-        runner._shards.allgather_weights()
-        assert len(set(group.allgather(runner._blocks[0].values.tobytes()))) == 1
-    for engine in ("graph", "xla"):
-        if task.name in os.environ[engine.upper()].split():
-            rows += compare_on_device(task, model, groups, batch, stock, engine)
-    return rows
+    with without_noise(task.training.text_tokens):
+        if model:
+            make_variables(task, model)
+            fresh = states["fresh"] = [x.numpy() for x in state_of(model)]
+            masks_tokens.assign(False)
+            Trial(task, model, Group(), "native").train(fresh, [batch[::2]] * 25, WHOLE, rate=0.01)
+            states["trained"] = [x.numpy() for x in model.variables] + fresh[len(model.variables) :]
+        quiet = list(against_stock(task, model, data, groups, batch, states))
+    batches = [batch, batch[:2], np.arange(count)[::-1][:9]]
+    return quiet, list(against_one_rank(task, model, groups, batches, states["trained"]))
 
 
-sys.path.insert(0, ".")
-install(training_patches())
-install([Patch(layers_utils, "random_indices", fixed_negatives)])
-layers.InputMask.call = fixed_mask
-sizes = [size for size in (2, 3) if size <= job.world.size]
-comms = [job.world.comm.Split(int(job.world.rank < size)) for size in sizes]
-groups = [Group()] * (job.world.rank == 0)
-groups += [Group(comm) for comm, size in zip(comms, sizes) if job.world.rank < size]
-try:
-    fits = collect_fits() if job.world.rank == 0 else []
-    fits = fits or [(None, None)] * job.world.broadcast(None)
+def main():
+    sys.path.insert(0, ".")
+    sizes = [size for size in (2, 3) if size <= job.world.size]
+    comms = [job.world.comm.Split(int(job.world.rank < size)) for size in sizes]
+    groups = [Group()] * (job.world.rank == 0)
+    groups += [Group(comm) for comm, size in zip(comms, sizes) if job.world.rank < size]
+    fits, data = [], {}
     if job.world.rank == 0:
-        job.world.broadcast(len(fits))
-    rows = [row for fit, data in fits for row in compare(fit, data, groups)]
-except BaseException as error:
-    from hvd_rasa.cluster.failure import describe
 
+        def remember(stock, model, generator, *rest):
+            data[model] = generator.model_data
+            return stock(model, generator, *rest)
+
+        with installed([Patch(request, "_dataset", remember)]):
+            fits = fits_in(".", "native")
+    count, rows = job.world.broadcast(len(fits)), {}
+    for fit in fits or [None] * count:
+        found = compare(fit, fit and data[fit.model], groups)
+        rows.update({fit.task.name: found} if fit else {})
+    if job.world.rank == 0:
+        with open(sys.argv[1], "w") as file:
+            json.dump(rows, file)
+
+
+try:
+    main()
+except BaseException as error:
     job.failures.fail(describe(error))
-if job.world.rank == 0:
-    with open(sys.argv[1], "w") as file:
-        json.dump(rows, file)

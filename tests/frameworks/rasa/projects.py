@@ -13,7 +13,7 @@ from tests.ranks import CHECKOUT, run
 EXTRAS = Path(__file__).parent / "project"
 FEATURISERS = [
     {"name": "WhitespaceTokenizer"},
-    {"name": "LexicalSyntacticFeaturizer"},
+    {"name": "LexicalSyntacticFeaturizer", "alias": "lexical"},
     {"name": "CountVectorsFeaturizer"},
     {"name": "CountVectorsFeaturizer", "analyzer": "char_wb", "min_ngram": 1, "max_ngram": 4},
 ]

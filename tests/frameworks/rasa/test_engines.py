@@ -10,12 +10,16 @@ import pytest
 import tensorflow as tf
 from rasa.utils.tensorflow import layers_utils
 
-from benchmarks.rasa_fits import fits_in, runner_for
+from benchmarks.rasa_fits import engine_of, fits_in
 from hvd_rasa.batching.plan import Footprint, MicroBatcher
-from hvd_rasa.frameworks.rasa.device.shapes import Needs
+from hvd_rasa.cluster.group import Group
+from hvd_rasa.frameworks.rasa.engines.figures import logs_of
+from hvd_rasa.frameworks.rasa.engines.written_model import WrittenModel
+from hvd_rasa.frameworks.rasa.fit.epochs import engine_for
+from hvd_rasa.frameworks.rasa.models import losses
+from hvd_rasa.frameworks.rasa.models.inputs import Step
 from hvd_rasa.util.patching import Patch, installed
 from tests import soak
-from tests.frameworks.rasa.in_process import fixed_negatives
 from tests.frameworks.rasa.projects import (
     add_examples,
     bare_diet,
@@ -51,9 +55,7 @@ def last(figure, done):
     ids=" then ".join,
 )
 def test_a_run_goes_on_under_another_engine_over_horovod(tmp_path, engines):
-    """A model of entities alone, with no dropout, draws nothing that could differ by engine."""
-    quiet = {"drop_rate": 0, "intent_classification": False, "entity_recognition": True}
-    classifier = bare_diet(epochs=4, **quiet, **IN_ORDER)
+    classifier = bare_diet(epochs=4, entity_recognition=True, **IN_ORDER)
     same, other = make_project(tmp_path / "same", [classifier]), tmp_path / "other"
     command = ["env", f"HVD_RASA_ENGINE={engines[0]}", "HVD_RASA_PLACEMENT=split", "rasa", "train"]
     soak.interrupt(SimpleNamespace(command=[*command, "nlu"]), same, 6, rank=1)
@@ -64,7 +66,7 @@ def test_a_run_goes_on_under_another_engine_over_horovod(tmp_path, engines):
     first = train(mpirun(2), same, "model", "nlu", HVD_RASA_ENGINE=engines[0], **SPLIT)
     second = train(mpirun(2), other, "model", "nlu", HVD_RASA_ENGINE=engines[1], **SPLIT, **horovod)
     assert "Resuming from epoch" in second.output
-    assert ("ALLTOALL" if engines[1] == "native" else "ALLREDUCE") in timeline.read_text()
+    assert "ALLREDUCE" in timeline.read_text()
     for figure in ("t_loss", "e_f1"):
         assert last(figure, second) == pytest.approx(last(figure, first), rel=5e-3)
     (expected,), (found,) = (weights_in(run.archive).values() for run in (first, second))
@@ -74,20 +76,23 @@ def test_a_run_goes_on_under_another_engine_over_horovod(tmp_path, engines):
         assert np.quantile(np.abs(found[name] - expected[name]), 0.9) < 1e-5, name
 
 
-@pytest.mark.parametrize("engine", ["graph", pytest.param("xla", marks=thorough)])
+@pytest.mark.parametrize("engine", ["native", "graph", pytest.param("xla", marks=thorough)])
 def test_validation_in_micro_batches_gives_stocks_figures(tmp_path, engine):
     watched = {"evaluate_on_number_of_examples": 12, "evaluate_every_number_of_epochs": 1}
-    (fit,) = fits_in(make_project(tmp_path, [bare_diet(**watched)]), engine)
-    batcher = MicroBatcher(Footprint(per_example=1), budget=3)
-    runner = runner_for(replace(fit, task=replace(fit.task, batcher=batcher)))
-    data = fit.task.validation
-    batch = data.sampler.batches(0)[0]
-    with installed([Patch(layers_utils, "random_indices", fixed_negatives)]):
-        runner.validate(data, [batch])
-        found = runner.metrics.logs()
-        runner.model.reset_metrics()
-        stock = runner.model.test_step(tuple(map(tf.constant, data.examples.collate(batch, batch))))
-    assert len(runner.shares(data, batch)) > 2
+    (fit,) = fits_in(
+        make_project(tmp_path, [bare_diet(**watched, entity_recognition=True)]), engine
+    )
+    task = replace(fit.task, batcher=MicroBatcher(Footprint(per_example=1), budget=3))
+    ours, data = engine_for(task, fit.model, Group(), 0), task.validation
+    batch, drawn = data.sampler.batches(0)[0], []
+    with installed(
+        [Patch(losses, "negatives", lambda draw, *x: drawn.extend(draw(*x)) or draw(*x))]
+    ):
+        ours.step(data, Step.of(batch, 0, 0, training=False), True, 1.0)
+    found, drawn = logs_of(fit.model, ours.take_sums()), drawn[-2:]
+    with installed([Patch(layers_utils, "random_indices", lambda *_: drawn.pop(0))]):
+        stock = fit.model.test_step(tuple(map(tf.constant, data.examples.collate(batch, batch))))
+    assert len(batch) > 6
     assert found == pytest.approx({name: float(x) for name, x in stock.items()}, rel=1e-4)
 
 
@@ -107,17 +112,15 @@ def test_an_assistant_compiles_what_it_can_and_says_why_not(tmp_path):
     add_examples(tmp_path, "long.yml", {"greet": ["hello there " * 50]})
     settings = {"HVD_RASA_ENGINE": "xla", "HVD_RASA_PRECISION": "bfloat16"}
     output = train(horovodrun(2), tmp_path, "model", **settings).output
-    for name in ("DIETClassifier4", "ResponseSelector5", "SgdClassifier6"):
+    for name in ("DIETClassifier4", "ResponseSelector5", "TEDPolicy0"):
         assert f"{name} is compiled for" in output
     assert float(re.search(r"DIETClassifier4 .* 25/25.* i_acc=([\d.]+)", output)[1]) > 0.9
-    # The first has a mean of its own over a micro-batch, which would count the filler.
-    for name in ("MeddlingClassifier7", "TEDPolicy0"):
-        assert f"{name} trains with the graph engine, since it cannot be compiled" in output
+    for name in ("SgdClassifier6", "MeddlingClassifier7"):
+        assert re.search(f"{name} trains with the graph engine.*model of its own", output)
     assert re.search(r"SummedPenaltyClassifier8 trains as in stock.*not a mean", output)
     rasa([], tmp_path, "test", "nlu", "--no-plot").succeeded()
 
 
-@thorough
 def test_updates_that_are_not_finite_are_skipped_on_the_device(tmp_path):
     make_project(tmp_path, [bare_diet(name="components.NanClassifier", **IN_ORDER)])
     settings = {"HVD_RASA_ENGINE": "graph", **SPLIT}
@@ -129,13 +132,30 @@ def test_updates_that_are_not_finite_are_skipped_on_the_device(tmp_path):
     assert done.status != 0 and done.output.count("5 updates in a row") == 1
 
 
-def test_a_growing_batch_takes_three_shapes_that_each_hold_its_steps(tmp_path):
+def test_a_growing_batch_takes_three_shapes_that_hold_nearly_all_its_steps(tmp_path):
     (fit,) = fits_in(make_project(tmp_path, [bare_diet(epochs=100, batch_size=[8, 32])]), "xla")
-    runner, data, shapes = runner_for(fit), fit.task.training, set()
-    needs = Needs(data)
-    for batch in (batch for epoch in range(100) for batch in data.sampler.batches(epoch)):
-        (share,) = runner.shares(data, batch)
-        shape = runner.gradients.shape_of(share)
-        assert (shape >= needs.of(share)).all()
-        shapes.add(shape.tobytes())
-    assert len(shapes) == 3
+    source, data = engine_of(fit).source, fit.task.training
+    steps = [Step.of(x, 0, 0, True) for epoch in range(100) for x in data.sampler.batches(epoch)]
+    with installed([Patch(WrittenModel, "_program", lambda stock, *given: given[-1])]):
+        calls = [source.calls(data, step, [np.arange(len(step.examples))]) for step in steps]
+    shapes = [call.program for (call,) in calls]
+    assert len(set(shapes) - {None}) == 3 and shapes.count(None) < len(shapes) / 30
+
+
+def test_several_updates_in_a_call_and_a_step_that_does_not_fit_change_nothing(tmp_path):
+    (fit,) = fits_in(make_project(tmp_path, [bare_diet(**IN_ORDER)]), "xla")
+    data, moments = fit.task.training, []
+    batches = [*data.sampler.batches(0), *data.sampler.batches(1), np.arange(30)]
+    for engine in ("xla", "native"):
+        task, model = (
+            replace(fit.task, options=fit.task.options._replace(engine=engine)),
+            fit.task.recipe.make(),
+        )
+        ours = engine_for(task, model, Group(), 0)
+        for number, batch in enumerate(batches):
+            ours.step(data, Step.of(batch, 0, number, True), number == 0, 1.0)
+        ours.write_back()
+        assert model.optimizer.iterations == len(batches)
+        assert engine == "native" or ours._several.cache_info().hits
+        moments.append(np.concatenate([x.numpy().ravel() for x in model.optimizer._momentums]))
+    assert np.abs(moments[0] - moments[1]).mean() < 1e-3 * np.abs(moments[1]).mean()

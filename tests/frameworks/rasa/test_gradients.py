@@ -1,118 +1,194 @@
-"""One update on 1, 2 and 3 ranks equals stock's `train_step` on the whole batch."""
+"""An update on 1, 2 and 3 ranks equals stock's `train_step` on the whole batch, for every option.
+
+With dropout on, the number of ranks, the memory budget and the engine do not change it either.
+"""
 
 import json
 from pathlib import Path
 
 import pytest
 
-from tests.frameworks.rasa.projects import diet, make_project, selector, ted
+from tests.frameworks.rasa.projects import FEATURISERS, diet, make_project, selector, ted
 from tests.ranks import run_script
 
 pytestmark = pytest.mark.slow
 
-NO_DROPOUT = {"drop_rate": 0}
-TED_NO_DROPOUT = {"drop_rate": 0, "drop_rate_dialogue": 0, "drop_rate_label": 0}
 WHOLE_DIALOGUES = [
     {
         "name": "FullDialogueTrackerFeaturizer",
         "state_featurizer": [{"name": "SingleStateFeaturizer"}],
     }
 ]
-PROJECTS = {
-    "nlu": {
-        "extra_data": ["groups.yml"],
-        "components": [
-            {"name": "components.HashedVectors"},
-            diet(
-                **NO_DROPOUT, use_masked_language_model=True, scale_loss=True, transformer_size=40
-            ),
-            diet(
-                **NO_DROPOUT, use_key_relative_attention=True, loss_type="margin", BILOU_flag=False
-            ),
-            selector(**NO_DROPOUT),
-            selector(
-                **NO_DROPOUT,
-                use_text_as_label=True,
-                number_of_transformer_layers=1,
-                transformer_size=16,
-                unidirectional_encoder=True,
-            ),
-        ],
-        "policies": [
-            ted(**TED_NO_DROPOUT, name="UnexpecTEDIntentPolicy"),
-            ted(**TED_NO_DROPOUT, featurizer=WHOLE_DIALOGUES),
-        ],
-    },
-    "end_to_end": {"policies": [ted(**TED_NO_DROPOUT)], "extra_data": ["end_to_end.yml"]},
+RELATIVE = {"use_key_relative_attention": True, "use_value_relative_attention": True}
+TEXTS = {"use_text_as_label": True, "number_of_transformer_layers": 1, "transformer_size": 16}
+HIDDEN = {"hidden_layers_sizes": {"text": [24, 18], "label": [24, 18]}}
+NARROW = {
+    "transformer_size": {"text": 24, "action_text": 16, "label_action_text": 16, "dialogue": 20}
 }
-BY_KERAS = ("DIETClassifier5", "ResponseSelector7")
+# By project: each model's description, its config, and the engines beside `native` that CI runs.
 MODELS = {
-    "DIET with roles, groups, dense features and the masked language model": (
-        "nlu",
-        "DIETClassifier5",
-    ),
-    "DIET with relative attention and the margin loss": ("nlu", "DIETClassifier6"),
-    "ResponseSelector": ("nlu", "ResponseSelector7"),
-    "ResponseSelector with texts as labels": ("nlu", "ResponseSelector8"),
-    "UnexpecTEDIntentPolicy": ("nlu", "UnexpecTEDIntentPolicy0"),
-    "TED on whole dialogues of unequal length": ("nlu", "TEDPolicy1"),
-    "TED with end-to-end text and entities": ("end_to_end", "TEDPolicy0"),
+    "nlu": {
+        "DIET with roles, groups, dense features and the masked language model": (
+            diet(use_masked_language_model=True, scale_loss=True, transformer_size=40),
+            ["graph", "own"],
+        ),
+        "DIET": (diet(constrain_similarities=False), ["xla"]),
+        "DIET with relative attention, its dropout and the margin loss": (
+            diet(
+                **RELATIVE,
+                max_relative_position=2,
+                drop_rate_attention=0.2,
+                loss_type="margin",
+                BILOU_flag=False,
+            ),
+            [],
+        ),
+        "DIET with two dense unidirectional layers and no entities": (
+            diet(
+                **RELATIVE,
+                unidirectional_encoder=True,
+                number_of_transformer_layers=2,
+                connection_density=1.0,
+                entity_recognition=False,
+                loss_type="margin",
+                use_maximum_negative_similarity=False,
+            ),
+            [],
+        ),
+        "DIET on tokens and sentences of unlike widths, with hidden layers": (
+            diet(**HIDDEN, featurizers=["lexical", "vectors"], number_of_transformer_layers=0),
+            [],
+        ),
+        "DIET for entities alone": (
+            diet(intent_classification=False, use_sparse_input_dropout=False),
+            [],
+        ),
+        "ResponseSelector": (selector(), []),
+        "ResponseSelector with texts as labels": (
+            selector(**TEXTS, unidirectional_encoder=True),
+            [],
+        ),
+        "UnexpecTEDIntentPolicy": (ted(name="UnexpecTEDIntentPolicy"), []),
+        "TED": (ted(constrain_similarities=False), ["xla"]),
+        "TED on whole dialogues of unequal length": (
+            ted(featurizer=WHOLE_DIALOGUES, **RELATIVE),
+            [],
+        ),
+    },
+    "end_to_end": {
+        "DIET with the masked language model on sparse features": (
+            diet(use_masked_language_model=True, transformer_size=20),
+            [],
+        ),
+        "TED with end-to-end text and entities": (ted(**NARROW), ["graph"]),
+        "TED with end-to-end text on whole dialogues, with dropout": (
+            ted(
+                **NARROW, featurizer=WHOLE_DIALOGUES, drop_rate=0.1, use_masked_language_model=True
+            ),
+            [],
+        ),
+        "TED with no Transformer and the margin loss": (
+            ted(
+                number_of_transformer_layers=dict.fromkeys(NARROW["transformer_size"], 0),
+                loss_type="margin",
+            ),
+            [],
+        ),
+    },
 }
-
-
-# Tracing and compiling for the device take long, so CI does that for a few models.
-IN_CI = {"graph": ("DIETClassifier5", "TEDPolicy0"), "xla": ("ResponseSelector7",)}
+DATA = {"nlu": ["groups.yml", "forms.yml"], "end_to_end": ["end_to_end.yml"]}
+# That project also checks the kernels' bounds, and their code for processors without AVX-512.
+NUMBA = {
+    "end_to_end": {"NUMBA_BOUNDSCHECK": 1, "NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}
+}
 CASES = [
     pytest.param(
+        project,
+        model,
         engine,
-        *model,
-        id=f"{engine}: {description}",
-        marks=[pytest.mark.thorough] * (model[1] not in IN_CI.get(engine, model)),
+        id=f"{engine}: {model}",
+        marks=[pytest.mark.thorough] * (engine not in ["native", *in_ci]),
     )
-    for engine in ("native", "graph", "xla")
-    for description, model in MODELS.items()
-    if (engine, model[1]) != ("xla", "TEDPolicy1")  # Whole dialogues are given to `graph`.
+    for project, models in MODELS.items()
+    for model, (config, in_ci) in models.items()
+    for engine in ("native", "graph", "xla", "own")
+    # Stock's result for these depends on the padding, so a subclass would be left to stock.
+    if engine != "own" or not ("featurizer" in config or "featurizers" in config)
 ]
+
+
+def run_project(folder, project, cases):
+    configs = {model: config for model, (config, _) in MODELS[project].items()}
+    policies = {model: x for model, x in configs.items() if "Policy" in x["name"]}
+    components = {model: x for model, x in configs.items() if model not in policies}
+    vectors = [{"name": "components.HashedVectors", "alias": "vectors"}] * (project == "nlu")
+    make_project(
+        folder,
+        [*vectors, *components.values()],
+        [*policies.values(), {"name": "RulePolicy"}],
+        DATA[project],
+    )
+    numbered = [*enumerate(components, len(FEATURISERS) + len(vectors)), *enumerate(policies)]
+    names = {model: f"{configs[model]['name']}{number}" for number, model in numbered}
+    engines = {}
+    for _, model, engine in (x for x in cases if x[0] == project and x[2] != "native"):
+        engines.setdefault(names[model], []).append(engine)
+    is_thorough = any(engine not in MODELS[x][model][1] + ["native"] for x, model, engine in cases)
+    settings = {**NUMBA.get(project, {}), **({"ALONE_TOO": 1} if is_thorough else {})}
+    script = Path(__file__).with_name("one_update.py")
+    run_script(
+        3, script, "rows.json", cwd=folder, timeout=7200, ENGINES=json.dumps(engines), **settings
+    ).succeeded()
+    rows = json.loads((folder / "rows.json").read_text())
+    return {model: rows[name] for model, name in names.items()}
 
 
 @pytest.fixture(scope="module")
 def updates(tmp_path_factory, request):
-    cases = [x.callspec.params for x in request.session.items if "engine" in x.fixturenames]
-    chosen = {
-        engine.upper(): " ".join(x.get("model", "") for x in cases if x["engine"] == engine)
-        for engine in IN_CI
-    }
-    rows, script = {}, Path(__file__).with_name("one_update.py")
-    for name, project in PROJECTS.items():
-        folder = make_project(tmp_path_factory.mktemp(name), **project)
-        options = {"cwd": folder, "timeout": 3600, "KERAS_UPDATE": " ".join(BY_KERAS), **chosen}
-        run_script(3, script, "rows.json", **options).succeeded()
-        for row in json.loads((folder / "rows.json").read_text()):
-            rows.setdefault((name, row["model"]), []).append(row)
+    """Gives the rows with dropout off, and those with it on."""
+    chosen = [
+        x.callspec.params
+        for x in request.session.items
+        if x.module is request.module and hasattr(x, "callspec")
+    ]
+    cases, found = sorted({(x["project"], x["model"], x["engine"]) for x in chosen}), {}
+
+    def rows(project, model, engine):
+        if project not in found:
+            found[project] = None
+            found[project] = run_project(tmp_path_factory.mktemp(project), project, cases)
+        return [[row for row in rows if row["engine"] == engine] for rows in found[project][model]]
+
     return rows
 
 
-@pytest.mark.parametrize(("engine", "project", "model"), CASES)
-def test_gradient_is_stocks_on_any_ranks_and_micro_batches(updates, engine, project, model):
-    rows = updates[project, f"{model} by {engine}"]
-    assert len({(row["state"], row["ranks"], row["cut"]) for row in rows}) == 2 * 3 * 2
+@pytest.mark.parametrize(("project", "model", "engine"), CASES)
+def test_gradient_and_logs_are_stocks_on_any_ranks_and_micro_batches(
+    updates, project, model, engine
+):
+    rows, _ = updates(project, model, engine)
+    assert len({(row["state"], row["ranks"], row["budget"]) for row in rows}) >= (
+        12 if engine == "native" else 4
+    )
     assert [row for row in rows if not row["error"] < 1e-4] == []
-
-
-@pytest.mark.parametrize(("engine", "project", "model"), CASES)
-def test_metrics_cover_all_ranks(updates, engine, project, model):
-    for row in updates[project, f"{model} by {engine}"]:
+    for row in rows:
         assert row["logs"] == pytest.approx(row["stock_logs"], rel=1e-4, abs=1e-5), row
 
 
-@pytest.mark.parametrize("model", BY_KERAS)
-def test_the_update_by_a_keras_optimizer_is_stocks_too(updates, model):
-    (row,) = updates["nlu", f"{model} by Keras"]
-    assert row["error"] < 1e-4
-    assert row["logs"] == pytest.approx(row["stock_logs"], rel=1e-4, abs=1e-5)
+@pytest.mark.parametrize(("project", "model", "engine"), CASES)
+def test_with_dropout_the_updates_are_those_of_one_rank(updates, project, model, engine):
+    _, rows = updates(project, model, engine)
+    if engine == "own" and "TED" in model:
+        pytest.skip(
+            "Stock lays the turns of all dialogues end to end, so a turn has no known place."
+        )
+    assert len(rows) >= (6 if engine == "native" else 2)
+    assert [row for row in rows if not row["error"] < 1e-3] == []
+    for row in rows:
+        assert row["logs"] == pytest.approx(row["first_logs"], rel=1e-3, abs=1e-4), row
 
 
 def test_scale_loss_was_at_work_in_the_trained_states(updates):
-    for model in ("DIETClassifier5", "ResponseSelector7", "TEDPolicy1"):
-        rows = updates["nlu", f"{model} by native"]
+    for model in (next(iter(MODELS["nlu"])), "ResponseSelector", "TED", "UnexpecTEDIntentPolicy"):
+        rows, _ = updates("nlu", model, "native")
         assert {row["scaled"] for row in rows if row["state"] == "trained"} == {True}

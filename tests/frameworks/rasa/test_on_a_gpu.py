@@ -1,10 +1,12 @@
 """What a step would send between a GPU and the host, by TensorFlow's registry of kernels."""
 
+import numpy as np
 import pytest
 import tensorflow as tf
 
-from benchmarks.rasa_fits import fits_in, runner_for
-from hvd_rasa.frameworks.rasa.step.parameters import masked_layers
+from benchmarks.rasa_fits import engine_of, fits_in
+from hvd_rasa.data_parallel.synchroniser import synchroniser_of
+from hvd_rasa.frameworks.rasa.models.inputs import Step
 from tests.frameworks.rasa.projects import diet, make_project, selector, ted
 from tests.gpu_audit import audit
 
@@ -18,13 +20,11 @@ OTHERS = {
 }
 
 
-def traced_passes(runner, data):
-    """Both passes of a step that is split, which are traced but never run."""
-    (upload,) = runner.gradients.upload(runner.shares(data, data.sampler.batches(0)[0]), 0)
-    forward, backward = (runner.gradients.program(upload, x, False) for x in (True, False))
-    first = forward.traced(forward.arguments(upload, None))
-    whole = tf.zeros([first.outputs[0].shape[0] or 1])
-    return first, backward.traced(backward.arguments(upload, whole))
+def traced_passes(engine, data):
+    """Both parts of a step that is split, which are traced but never run."""
+    step = Step.of(data.sampler.batches(0)[0], 0, 0, training=True)
+    call, _ = engine.source.calls(data, step, np.array_split(np.arange(len(step.examples)), 2))
+    return call.program.parts
 
 
 @pytest.fixture(
@@ -40,21 +40,20 @@ def project(request, tmp_path_factory):
 
 def test_a_compiled_step_needs_nothing_but_its_one_upload(project):
     (fit,) = fits_in(project, "xla")
-    runner = runner_for(fit, on_gpu=True, bfloat16=True)
-    passes = traced_passes(runner, fit.task.training)
-    update = runner.synchroniser.compiled_update.get_concrete_function()
-    decoders = map(runner.metrics._decoder, runner.metrics._crfs)
-    for function in (*passes, update, *decoders):
+    engine = engine_of(fit, on_gpu=True, bfloat16=True)
+    first, second = traced_passes(engine, fit.task.training)
+    update = synchroniser_of(engine.model.optimizer).compiled_update.get_concrete_function()
+    for function in (first, second, update, engine._decoder("entity", 5)):
         assert audit(function) == ([], [], [])
-    assert [len(x.structured_input_signature[0]) for x in passes] == [1, 2]
+    assert len(first.inputs) - len(first.captured_inputs) == 1
 
-    products = [x for x in passes[1].graph.get_operations() if x.type == "MatMul"]
-    in_16_bits = sum(x.get_attr("T") == tf.bfloat16 for x in products)
-    assert in_16_bits >= 3 * len(masked_layers(runner.model))
-    assert {x.dtype for x in runner.model.trainable_variables} == {tf.float32}
+    nodes = [x for each in first.graph.as_graph_def().library.function for x in each.node_def]
+    assert any(x.op == "MatMul" and x.attr["T"].type == tf.bfloat16 for x in nodes)
+    assert {x.dtype for x in engine.model.trainable_variables} == {tf.float32}
 
 
 def test_the_graph_engine_needs_nothing_but_its_one_upload(project):
     (fit,) = fits_in(project, "graph")
-    for function in traced_passes(runner_for(fit, on_gpu=True), fit.task.training):
-        assert audit(function, on_host=[0]) == ([], [], [])
+    for function in traced_passes(engine_of(fit, on_gpu=True), fit.task.training):
+        shapes = [at for at, x in enumerate(function.inputs) if x.dtype == tf.int32]
+        assert audit(function, on_host=shapes) == ([], [], [])

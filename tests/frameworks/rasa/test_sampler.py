@@ -8,7 +8,7 @@ from hvd_rasa.frameworks.rasa.fit.epochs import rate_scales
 
 
 def generator(**options):
-    labels = np.random.RandomState(0).choice(5, (103, 1), p=[0.6, 0.2, 0.1, 0.07, 0.03])
+    labels = np.random.RandomState(0).choice(5, (103, 1), p=[0.6, 0.2, 0.1, 0.07, 0.03]) * 4
     data = {
         "label": {"ids": [FeatureArray(labels, 2)]},
         "n": {"n": [FeatureArray(np.arange(103), 1)]},
@@ -18,13 +18,19 @@ def generator(**options):
 
 @pytest.mark.parametrize("strategy", ["sequence", "balanced"])
 @pytest.mark.parametrize("drop_small_last_batch", [False, True])
-def test_batches_are_stocks_as_they_grow(strategy, drop_small_last_batch):
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_batches_are_stocks_as_they_grow(strategy, drop_small_last_batch, shuffle):
+    def seed(epoch):
+        np.random.seed(np.random.SeedSequence([1, epoch]).generate_state(4))
+
     options = {"batch_strategy": strategy, "drop_small_last_batch": drop_small_last_batch}
-    stock = generator(shuffle=False, **options)
+    seed(0)
+    stock = generator(shuffle=shuffle, **options)
     sampler = BatchSampler(stock, seed=1, scale=1)
     for epoch in range(4):
         expected = [np.asarray(stock[step][0][1]).tolist() for step in range(len(stock))]
         assert [batch.tolist() for batch in sampler.batches(epoch)] == expected
+        seed(epoch + 1)
         stock.on_epoch_end()
 
 

@@ -49,21 +49,7 @@ class MatrixColumn:
         return self.matrices.collate(self.matrices_of(examples))
 
     def rows_by_example(self) -> np.ndarray:
-        return self._by_example(self.matrices.heights)
-
-    def amounts(self) -> np.ndarray:
-        """For each example: its matrices, the rows of the tallest, all rows, and sparse entries."""
-        matrices, counts = self.matrices, self._spans.sizes
-        tallest = np.zeros_like(counts)
-        owners = np.repeat(np.arange(len(counts)), counts)
-        np.maximum.at(tallest, owners, matrices.heights[self._numbers])
-        entries = np.zeros_like(counts)
-        if isinstance(matrices, SparseMatrices):
-            entries = self._by_example(matrices.entries.sizes)
-        return np.stack([counts, tallest, self.rows_by_example(), entries], 1).astype(np.int32)
-
-    def _by_example(self, by_matrix: np.ndarray) -> np.ndarray:
-        totals = np.concatenate([[0], np.cumsum(by_matrix[self._numbers])])
+        totals = np.concatenate([[0], np.cumsum(self.matrices.heights[self._numbers])])
         return totals[self._spans.starts + self._spans.sizes] - totals[self._spans.starts]
 
 
@@ -103,13 +89,3 @@ class Examples:
                 collated = [np.pad(collated[0], padding)]
             tensors += collated
         return tensors
-
-    def sparse_columns(self, width: int, examples: np.ndarray) -> list[np.ndarray]:
-        """The columns that `examples` use in the sparse features of that `width`."""
-        return [
-            column.matrices.columns(column.matrices_of(examples))
-            for column in self.columns.values()
-            if isinstance(column, MatrixColumn)
-            and isinstance(column.matrices, SparseMatrices)
-            and column.matrices.width == width
-        ]

@@ -1,52 +1,60 @@
-"""Each epoch's global batches, made by running Rasa's own generator on example numbers."""
+"""Each epoch's global batches: those of Rasa's own generator, as example numbers."""
 
 from __future__ import annotations
 
 import numpy as np
+from rasa.utils.tensorflow.constants import BALANCED
 from rasa.utils.tensorflow.data_generator import RasaBatchDataGenerator
-from rasa.utils.tensorflow.model_data import FeatureArray, RasaModelData
-
-_NUMBER = "example_number"
 
 
 class BatchSampler:
     def __init__(self, generator: RasaBatchDataGenerator, seed: int, scale: int) -> None:
         """`scale` multiplies the batch size."""
         data = generator.model_data
-        self._keys = data.label_key, data.label_sub_key
-        self._numbers: dict[str, dict[str, list[FeatureArray]]] = {
-            _NUMBER: {_NUMBER: [FeatureArray(np.arange(data.number_of_examples()), 1)]}
-        }
-        if None not in self._keys:
-            self._numbers[data.label_key] = {data.label_sub_key: data.get(*self._keys)}
-        self.seed = seed
-        self._options = {
-            "batch_size": (np.array(generator.batch_size) * scale).tolist(),
-            "epochs": generator._epochs,
-            "batch_strategy": generator.batch_strategy,
-            "shuffle": generator.shuffle,
-            "drop_small_last_batch": getattr(generator, "drop_small_last_batch", False),
-        }
+        self.seed, self._count, self._shuffles = seed, data.number_of_examples(), generator.shuffle
+        self._first, self._last = np.ravel(generator.batch_size)[:2][[0, -1]] * scale
+        self._epochs = generator._epochs
+        self._drops_small = getattr(generator, "drop_small_last_batch", False)
+        self._labels: np.ndarray | None = None
+        if generator.batch_strategy == BALANCED and data.label_key and data.label_sub_key:
+            labels = data.get(data.label_key, data.label_sub_key)[0]
+            if all(each.size == 1 for each in np.asarray(labels)):
+                self._labels = np.unique(
+                    np.asarray(data._create_label_ids(labels)), return_inverse=True
+                )[1]
 
-    @property
-    def mean_batch_size(self) -> float:
-        return float(np.mean(self._options["batch_size"]))
+    def size(self, epoch: int) -> int:
+        return int(self._first + epoch * (self._last - self._first) / max(self._epochs - 1, 1))
 
-    def size_range(self, examples: int) -> tuple[int, int]:
-        """The batch size of the first and of the last epoch, for a data set of so many examples."""
-        first, last = np.minimum(np.ravel(self._options["batch_size"])[[0, -1]], examples)
-        return int(first), int(last)
-
-    def batches(self, epoch: int) -> list[np.ndarray]:
-        generator = RasaBatchDataGenerator.__new__(RasaBatchDataGenerator)
-        options = {**self._options, "_epochs": self._options["epochs"], "_current_epoch": epoch - 1}
-        vars(generator).update(options, model_data=RasaModelData(*self._keys, self._numbers))
-        state = np.random.get_state()
-        np.random.seed(np.random.SeedSequence([self.seed, epoch]).generate_state(4))
-        try:
-            generator.on_epoch_end()
-        finally:
-            np.random.set_state(state)
-        order = np.asarray(generator._data[_NUMBER][_NUMBER][0])
-        size = generator._current_batch_size
-        return [order[step * size : (step + 1) * size] for step in range(len(generator))]
+    def batches(self, epoch: int, size: int | None = None) -> list[np.ndarray]:
+        """`size` replaces the epoch's own."""
+        random = np.random.RandomState(np.random.SeedSequence([self.seed, epoch]).generate_state(4))
+        shuffled = random.permutation if self._shuffles else np.arange
+        order, size = shuffled(self._count), size or self.size(epoch)
+        if self._labels is not None:
+            # The labels take turns to give their share of a batch. One that has run out starts
+            # again, but sits out every other turn. The epoch ends once all have run out.
+            counts = np.bincount(self._labels)
+            by_label = order[np.argsort(self._labels[order], kind="stable")]
+            pools, pieces = [x.tolist() for x in np.split(by_label, counts.cumsum()[:-1])], []
+            shares = ((counts / self._count * size).astype(int) + 1).tolist()
+            taken, unfinished = [0] * len(pools), set(range(len(pools)))
+            rests: set[int] = set()
+            while unfinished:
+                for label in shuffled(len(pools)).tolist():
+                    if label in rests:
+                        rests.remove(label)
+                        continue
+                    pieces += pools[label][taken[label] : taken[label] + shares[label]]
+                    taken[label] += shares[label]
+                    if taken[label] >= len(pools[label]):
+                        taken[label] = 0
+                        unfinished.discard(label)
+                    if label not in unfinished:
+                        rests.add(label)
+                    if not unfinished:
+                        break
+            order = np.array(pieces)
+        batches = [order[start : start + size] for start in range(0, len(order), size)]
+        is_small = self._drops_small and len(batches) > 1 and 2 * len(batches[-1]) < size
+        return batches[:-1] if is_small else batches

@@ -1,11 +1,11 @@
-"""Trains one Rasa model in the shared epoch loop, whose steps an engine's runner makes."""
+"""Trains one Rasa model in the shared epoch loop, whose steps an engine makes."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 from dataclasses import replace
-from typing import ContextManager, Iterator
+from typing import ContextManager, Iterator, Protocol
 
 import numpy as np
 import tensorflow as tf
@@ -17,50 +17,76 @@ from hvd_rasa.cluster.job import current_job
 from hvd_rasa.cluster.lockstep import Lockstep
 from hvd_rasa.cluster.report import stopwatch
 from hvd_rasa.data_parallel.agreement.drift import DriftGuard
-from hvd_rasa.data_parallel.user_code import is_users
 from hvd_rasa.frameworks.rasa import snapshot_service
-from hvd_rasa.frameworks.rasa.fit.device_runner import DeviceRunner
-from hvd_rasa.frameworks.rasa.fit.resume import RasaState, Runner, restore_model
-from hvd_rasa.frameworks.rasa.fit.step_runner import StepRunner
+from hvd_rasa.frameworks.rasa.data.dataset import Dataset
+from hvd_rasa.frameworks.rasa.engines.device import DeviceEngine
+from hvd_rasa.frameworks.rasa.engines.figures import DECODE_EVERY, Sums, add_to, logs_of
+from hvd_rasa.frameworks.rasa.fit import resume
+from hvd_rasa.frameworks.rasa.fit.probe import untrained_variables
 from hvd_rasa.frameworks.rasa.fit.task import Callbacks, Task
 from hvd_rasa.frameworks.rasa.logs import training_progress
-from hvd_rasa.frameworks.rasa.step.gradients import untrained_variables
+from hvd_rasa.frameworks.rasa.models.inputs import Step
 from hvd_rasa.keras_compat import count_step
 from hvd_rasa.loop.epochs import EpochLoop, Logs
 from hvd_rasa.loop.hooks import Hooks
 from hvd_rasa.snapshots.checkpointer import Checkpointer, announce_resume
+from hvd_rasa.snapshots.store import Snapshot
+
+
+class Engine(Protocol):
+    """All ranks call each method together."""
+
+    def step(self, data: Dataset, step: Step, decodes: bool, rate_scale: float) -> None: ...
+
+    def take_sums(self) -> Sums: ...
+
+    def write_back(self) -> None:
+        """Leaves the weights and Adam's state in the Keras model."""
+
+    def end_training(self) -> None: ...
 
 
 def device_of(task: Task) -> ContextManager[object]:
     return contextlib.nullcontext() if task.options.on_gpu else tf.device("/cpu:0")
 
 
-def train(task: Task, model: RasaModel, callbacks: Callbacks, group: Group, root: int) -> None:
-    """A collective. Rank `root` has the callbacks, shows progress, and gets the trained model."""
-    is_root, stopwatch.account.engine = group.rank == root, task.options.engine
+def engine_for(task: Task, model: RasaModel | None, group: Group, root: int) -> Engine:
+    """A collective. Rank `root` has the `model`, and the others make one if they need it."""
+    if task.options.engine != "native":
+        return DeviceEngine(task, model or task.recipe.make(), group, root)
+    # This waits for the kernels to be compiled, which began when the job did.
+    from hvd_rasa.frameworks.rasa.engines.native import NativeEngine
+
+    return NativeEngine(task, model, group, root)
+
+
+def train(
+    task: Task, model: RasaModel | None, callbacks: Callbacks, group: Group, root: int
+) -> None:
+    """A collective. Only rank `root` has the model and the callbacks, and it shows progress."""
+    stopwatch.account.engine = task.options.engine
     with device_of(task), exit_is_failure(task.name):
         if task.resume:
-            if is_root:
-                restore_model(task, model, callbacks)
+            if model:
+                resume.restore_model(task, model, callbacks)
             if task.resume.epoch >= task.epochs:
-                if is_root:
+                if model:
                     announce_resume(task.resume, task.epochs, task.name)
                 return
             if task.adam:
-                adam = replace(task.adam, iterations=task.resume.metadata["updates"])
-                task = replace(task, adam=adam)
-        kind = StepRunner if task.options.engine == "native" else DeviceRunner
-        ranks, runner = Lockstep(group), kind(task, model, group, root)
+                task = replace(
+                    task, adam=task.adam._replace(updates=task.resume.metadata["updates"])
+                )
+        ranks, engine = Lockstep(group), engine_for(task, model, group, root)
+        trainer = _Trainer(task, model, callbacks, engine, ranks, root)
         # Only a user's callbacks change variables, and with those there is no `task.adam`.
-        shared = dict if task.adam else runner.state
+        shared = engine.state if isinstance(engine, DeviceEngine) and not task.adam else dict
         hooks = Hooks(ranks, model, callbacks, shared, verbose=0, epochs=task.epochs)
         checkpointer = None
         if task.saves:
-            state = RasaState(task, model, callbacks, runner, is_root)
-            save = functools.partial(snapshot_service.save, task.name) if is_root else None
-            checkpointer = Checkpointer(ranks, state, save, task.resume, name=task.name)
-        progress = training_progress(task.name) if is_root else None
-        trainer = _RasaTrainer(task, model, runner, ranks)
+            save = model and functools.partial(snapshot_service.save, task.name)
+            checkpointer = Checkpointer(ranks, trainer, save, task.resume, name=task.name)
+        progress = model and training_progress(task.name)
         with current_job().stopper.with_unsaved_work() if task.saves else contextlib.nullcontext():
             EpochLoop(ranks, trainer, hooks, range(task.epochs), progress, checkpointer).run()
             if checkpointer:  # Other models may train for long before the archive is written.
@@ -74,65 +100,114 @@ def rate_scales(scale: float, epoch: int, steps: int, warmup_epochs: int) -> np.
     return 1 + (scale - 1) * warmed
 
 
-class _RasaTrainer:
-    def __init__(self, task: Task, model: RasaModel, runner: Runner, ranks: Lockstep) -> None:
-        self._task, self._model, self._runner = task, model, runner
-        # A trained weight has one owner and cannot drift, but all ranks copy the other variables.
-        is_custom = is_users(type(model)) and ranks.size > 1
-        self._copied = list(untrained_variables(model).values()) if is_custom else []
+class _Trainer:
+    """What the epoch loop calls, and what its snapshots hold."""
+
+    def __init__(
+        self,
+        task: Task,
+        model: RasaModel | None,
+        callbacks: Callbacks,
+        engine: Engine,
+        ranks: Lockstep,
+        root: int,
+    ) -> None:
+        self._task, self._model, self._callbacks = task, model, callbacks
+        self._engine, self._ranks, self._root = engine, ranks, root
+        # No rank's update makes up for a change to a variable that is not trained.
+        is_watched = (
+            isinstance(engine, DeviceEngine) and task.options.is_own_model and ranks.size > 1
+        )
+        self._copied = list(untrained_variables(engine.model).values()) if is_watched else []  # type: ignore[attr-defined]
         self._drift = DriftGuard(ranks, f"{task.name} may change variables only in a callback.")
         self._is_written_back = False
+        self._sums: Sums = {}
+        # The random keys are made from these two counts.
+        self._steps, self._validations = task.adam.updates if task.adam else 0, 0
 
     def begin_epoch(self, epoch: int) -> int:
-        self._epoch = epoch
-        self._runner.metrics.reset()
+        self._epoch, self._sums = epoch, {}
         with stopwatch.phase("input"):
             self._batches = self._task.training.sampler.batches(epoch)
         return len(self._batches)
 
     def steps(self, first: int) -> Iterator[None]:
         warmup, count = current_job().settings.warmup_epochs, len(self._batches)
-        scales = rate_scales(self._task.rate_scale, self._epoch, count, warmup)
-        self._updates = self._runner.train(self._batches, scales, first)
-        return iter([None] * (count - first))
+        self._scales = rate_scales(self._task.rate_scale, self._epoch, count, warmup)
+        for self._index in range(first, count):  # noqa: B020
+            yield
 
     def update(self) -> int:
-        self._is_written_back = False
+        task, index, self._is_written_back = self._task, self._index, False
         if self._copied:
             self._drift.before_update(self._copied)
-        index = next(self._updates)  # Runs one training step.
-        return len(self._batches[index])
+        step = Step.of(self._batches[index], task.recipe.seed, self._steps, training=True)
+        self._engine.step(task.training, step, index % DECODE_EVERY == 0, self._scales[index])
+        self._steps += 1
+        return len(step.examples)
 
     def batch_logs(self) -> Logs:
         if not self._task.logs_each_step:
             return {}
-        count_step(self._model)
-        return self._runner.metrics.logs()
+        if self._model:
+            count_step(self._model)
+        return self._logs()
 
     def end_epoch(self) -> Logs:
         if self._epoch in self._task.shown_epochs:
             self._write_back()
-        return self._runner.metrics.logs()
+        return self._logs()
 
     def validates(self, epoch: int) -> bool:
         return epoch in self._task.validation_epochs
 
     def validate(self) -> Logs:
-        data = self._task.validation
+        data, self._sums = self._task.validation, {}
         assert data is not None
-        self._runner.metrics.reset()
         # As in stock, the validation batch grows with each validation, not with each epoch.
-        number = list(self._task.validation_epochs).index(self._epoch)
-        self._runner.validate(data, data.sampler.batches(number))
-        return self._runner.metrics.logs()
+        for batch in data.sampler.batches(list(self._task.validation_epochs).index(self._epoch)):
+            step = Step.of(batch, self._task.recipe.seed, self._validations, training=False)
+            self._engine.step(data, step, True, 1.0)
+            self._validations += 1
+        return self._logs()
 
     def end_training(self) -> None:
         if self._copied:
             self._drift.check(self._copied)
-        self._runner.end_training()
         self._write_back()
+        self._engine.end_training()
+
+    def capture(self, epoch: int, step: int) -> Snapshot:
+        if epoch < self._task.epochs:  # At the end a callback may have put back better weights.
+            self._add_up()
+            self._write_back()
+        metadata, arrays = (
+            resume.snapshot_of(self._model, self._callbacks) if self._model else ({}, {})
+        )
+        metadata["sums"] = {name: numbers.tolist() for name, numbers in self._sums.items()}
+        # Nothing reads the first counter, but it is part of format 1.
+        validations = sum(each < epoch for each in self._task.validation_epochs)
+        metadata["counters"] = validations, self._steps, self._validations
+        return Snapshot(epoch, step, metadata, arrays)
+
+    def restore(self, snapshot: Snapshot) -> None:
+        if isinstance(self._engine, DeviceEngine) and not self._task.adam:
+            if self._model:  # A user's callbacks have run again since `restore_model`.
+                resume.assign_state(self._model, snapshot.arrays)
+            self._engine.broadcast_state()
+        _, self._steps, self._validations = snapshot.metadata["counters"]
+        self._sums = resume.sums_in(snapshot, self._model) if self._model else {}
+
+    def _add_up(self) -> None:
+        for sums in self._ranks.allgather("adding up figures", self._engine.take_sums()):
+            add_to(self._sums, sums)
+
+    def _logs(self) -> Logs:
+        self._add_up()
+        logs = self._model and logs_of(self._model, self._sums)
+        return self._ranks.broadcast("sharing figures", logs, self._root)
 
     def _write_back(self) -> None:
         if not self._is_written_back:
-            self._runner.write_back()
+            self._engine.write_back()
             self._is_written_back = True

@@ -2,118 +2,145 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Iterator
 
-import numpy as np
-from rasa.core.policies.ted_policy import DIALOGUE
-from rasa.utils.tensorflow.constants import DENSE_DIMENSION, NUM_NEG
+from rasa.shared.nlu.constants import TEXT
+from rasa.utils.tensorflow.constants import DENSE_DIMENSION, ENTITY_RECOGNITION, MASKED_LM, NUM_NEG
 from rasa.utils.tensorflow.layers import CRF
 from rasa.utils.tensorflow.models import RasaModel
 from rasa.utils.tensorflow.rasa_layers import RasaSequenceLayer
 from rasa.utils.tensorflow.transformer import TransformerEncoder
 
-from hvd_rasa.batching.placement import Cost
 from hvd_rasa.batching.plan import Footprint
 from hvd_rasa.batching.ragged import SparseMatrices
 from hvd_rasa.frameworks.rasa.data.dataset import Dataset, tokens_of
 from hvd_rasa.frameworks.rasa.data.examples import Examples, MatrixColumn
-from hvd_rasa.frameworks.rasa.step.native_layers import suits_kernels
-from hvd_rasa.frameworks.rasa.step.options import Options
-from hvd_rasa.frameworks.rasa.step.sequences import reads_every_token
 from hvd_rasa.keras_compat import layers_of
 
 _FLOAT = 4
 # The floats of activations that are held for each token, as multiples of a layer's width.
-_KERNEL_LAYER, _KERNEL_ENDS, _STOCK_LAYER, _INPUT_LAYER, _CRF = 20, 16, 48, 10, 12
-_ATTENTION = 8  # For each pair of tokens, in each head of each of Rasa's own layers.
-_HEADS = 6  # Attention pads its queries, keys and values, even where the other layers are packed.
+_NATIVE_LAYER, _NATIVE_ENDS, _DEVICE_LAYER, _INPUT_LAYER, _CRF = 18, 16, 48, 10, 12
+_ATTENTION = 8  # On a device, for each pair of tokens, in each head of each layer.
+_HEADS = 6  # There attention pads its queries, keys and values.
 _SPARSE_ENTRY = 24
-# Rough speeds of one core. Only their ratios matter.
-_TRACING_SECONDS, _STEP_SECONDS = 2.5, 0.005
-_MULTIPLY_SECONDS, _UPDATE_SECONDS, _SEND_SECONDS = 4e-10, 1e-9, 2e-9
+
+# Seconds on a core: what Python takes for a micro-batch, a product in a layer with its two
+# gradients, a weight's update, and clearing and adding up one worker's gradient of a weight.
+_PYTHON, _PRODUCT, _UPDATE, _GRADIENT = 1e-3, 6e-11, 1e-9, 5e-10
+_BARRIERS, _HALF_TILE, _SHARING = 1e-5, 32, 0.3  # For each rank; in tokens; to start a team.
+_DEVICE_PRODUCT, _TRACING = 1e-10, 5  # TensorFlow's on a core, which skips no masked weight.
+# These have not been measured. They take a fast card and a slow link, which favours one card.
+_LAUNCHES, _GPU_PRODUCT, _PACKING = 1e-3, 1.2e-13, 5e-7  # The last is the host's, for each token.
+_COLLECTIVE, _GPU_BYTE, _NETWORK_BYTE, _COMPILING = 5e-4, 2e-10, 1.6e-9, 15
 
 
 @dataclass(frozen=True)
 class Estimates:
     footprint: Footprint
     weights: int
-    cost: Cost
+    steps: float
+    # The rest is for a mean step.
+    tokens: float
+    products: float  # Of connected weights, in the forward pass.
+    density: float
+    dense_weights: float
+    table_weights: float  # In the rows that the step uses.
+
+    def threads(self, ranks: int, available: int) -> int:
+        """For each rank of the `native` engine. Its threads take turns at what Python does."""
+        return max(1, min(available, round(math.sqrt(self._work / ranks / _PYTHON))))
+
+    def seconds(self, engine: str, on_gpu: bool, ranks: int, nodes: int, threads: int) -> float:
+        """For the whole training. `threads` are those that each rank may use."""
+        sent = _FLOAT * (self.dense_weights + self.table_weights / (8 if engine == "native" else 1))
+        network = (nodes > 1) * (2 * _COLLECTIVE + sent * _NETWORK_BYTE)
+        if engine == "native":
+            threads = self.threads(ranks, threads)
+            share = 1 / (ranks * threads) + _HALF_TILE / self.tokens
+            repeated = _PYTHON * threads + self.dense_weights * _GRADIENT + _BARRIERS * ranks
+            return _SHARING * (ranks > 1) + self.steps * (self._work * share + repeated + network)
+        products, collectives = (
+            self.products / self.density / ranks,
+            (ranks > 1) * (2 * _COLLECTIVE + sent * _GPU_BYTE),
+        )
+        if on_gpu:
+            step = max(_LAUNCHES + products * _GPU_PRODUCT, self.tokens / ranks * _PACKING)
+            return _COMPILING * (1 + (ranks > 1) / 2) + self.steps * (step + collectives + network)
+        step = 3 * _PYTHON + products * _DEVICE_PRODUCT / threads + 4 * self.weights * _UPDATE
+        return _TRACING + self.steps * (step + 5 * collectives + network)
+
+    @property
+    def _work(self) -> float:
+        return self.products * _PRODUCT + (self.dense_weights + 3 * self.table_weights) * _UPDATE
 
 
 def estimate(
-    model: RasaModel, data: Dataset, labels: Examples, epochs: int, options: Options
+    model: RasaModel, data: Dataset, labels: Examples, epochs: int, engine: str
 ) -> Estimates:
-    packed = padded = pairs = encoder_weights = table_weights = 0.0
-    whole_dialogues = not getattr(model, "max_history_featurizer_is_used", True)
-    on_device = options.engine != "native"
-    use_kernels = not (on_device or options.bfloat16)
+    packed = padded = pairs = dense_weights = tag_products = 0.0
+    on_device, density = engine != "native", 1.0
+    pads_dialogues = not getattr(model, "max_history_featurizer_is_used", True)
     for layer in layers_of(model):
         if isinstance(layer, CRF):
             packed += _CRF * layer.num_tags
             padded += _CRF * layer.num_tags * on_device
+            tag_products += layer.num_tags * (layer.num_tags + 256)
         elif isinstance(layer, TransformerEncoder):
-            depth, units = len(layer._enc_layers), layer.units
-            encoder_weights += 12 * depth * units**2 * layer._embedding.density
-            if use_kernels and suits_kernels(layer):
-                floats = (_KERNEL_LAYER * depth + _KERNEL_ENDS) * units
-                if whole_dialogues and layer is model._tf_layers[f"transformer.{DIALOGUE}"]:
-                    padded += floats
-                else:
-                    packed += floats
-            else:
-                if on_device and type(layer) is TransformerEncoder and not whole_dialogues:
-                    packed += _STOCK_LAYER * depth * units
-                    padded += _HEADS * depth * units
-                else:
-                    padded += _STOCK_LAYER * depth * units
-                pairs += _ATTENTION * depth * layer._enc_layers[0]._mha.num_heads
+            depth, units, density = len(layer._enc_layers), layer.units, layer._embedding.density
+            dense_weights += 12 * depth * units**2 * density
+            floats = (
+                _DEVICE_LAYER * depth if on_device else _NATIVE_LAYER * depth + _NATIVE_ENDS
+            ) * units
+            packed += floats * (not pads_dialogues)
+            padded += floats * pads_dialogues + _HEADS * depth * units * on_device
+            pairs += _ATTENTION * depth * layer._enc_layers[0]._mha.num_heads * on_device
 
-    inputs = 0.0
+    size = min((data.sampler.size(0) + data.sampler.size(epochs - 1)) / 2, data.examples.count)
+    share, inputs, table_weights, in_use = size / data.examples.count, 0.0, 0.0, 0.0
     for (attribute, _, _), column in data.examples.columns.items():
         if isinstance(column, MatrixColumn):
             matrices = column.matrices
             if isinstance(matrices, SparseMatrices):
-                width = model.config[DENSE_DIMENSION].get(attribute, 0)
+                width, entries = (
+                    model.config[DENSE_DIMENSION].get(attribute, 0),
+                    matrices.entries.sizes.sum(),
+                )
                 table_weights += matrices.width * width
+                in_use += min(matrices.width, share * entries / 6) * width  # Most entries repeat.
                 inputs += _INPUT_LAYER * width
-                entry = _SPARSE_ENTRY + width * (options.engine == "xla")
-                packed += entry * matrices.entries.sizes.sum() / data.lengths.sum()
+                packed += (_SPARSE_ENTRY + width * (engine == "xla")) * entries / data.lengths.sum()
             else:
                 packed += _INPUT_LAYER * matrices.width
-                padded += 2 * matrices.width
-    if (pairs and not on_device) or data.turns is not None:
-        padded += inputs
-    else:
-        packed += inputs
-    per_example = 400 * model.config[NUM_NEG]
-    footprint = Footprint(*(_FLOAT * floats for floats in (per_example, packed, padded, pairs)))
+                padded += 2 * matrices.width * on_device
+    per_example = 1000 * model.config[NUM_NEG]
+    footprint = Footprint(*(_FLOAT * x for x in (per_example, packed + inputs, padded, pairs)))
 
-    steps = epochs * np.ceil(data.examples.count / data.sampler.mean_batch_size)
-    multiplies = epochs * data.lengths.sum() * 20 * inputs
-    for encoder, rows, every_token in _encoders(model, data, epochs, steps, labels):
-        layers = len(encoder._enc_layers) - 5 / 6 * (use_kernels and not every_token)
-        multiplies += rows * 12 * layers * encoder.units**2 * encoder._embedding.density
-    weights = encoder_weights + table_weights
-    cost = Cost(
-        repeated=_TRACING_SECONDS + steps * _STEP_SECONDS,
-        divisible=multiplies * _MULTIPLY_SECONDS + steps * weights * _UPDATE_SECONDS,
-        communication=_SEND_SECONDS * (steps * (encoder_weights + table_weights / 8) + 4 * weights),
+    tokens = share * data.lengths.sum()
+    products = tokens * 20 * inputs + share * data.text_tokens.sum() * tag_products
+    for encoder, rows, reads_all in _encoders(model, data, share, labels):
+        layers = len(encoder._enc_layers) - 5 / 6 * (not reads_all)
+        products += rows * 12 * layers * encoder.units**2 * encoder._embedding.density
+    steps, weights = epochs * math.ceil(1 / share), int(dense_weights + table_weights)
+    return Estimates(
+        footprint, weights, steps, tokens, products, max(density, 0.01), dense_weights, in_use
     )
-    return Estimates(footprint, int(weights), cost)
 
 
 def _encoders(
-    model: RasaModel, data: Dataset, epochs: int, steps: float, labels: Examples
+    model: RasaModel, data: Dataset, share: float, labels: Examples
 ) -> Iterator[tuple[TransformerEncoder, float, bool]]:
-    """Each Transformer, its tokens in the whole run, and whether all their outputs are read."""
+    """Each Transformer, its rows in a step, and whether all their outputs are read."""
+    reads_tokens = model.config.get(MASKED_LM) or model.config.get(ENTITY_RECOGNITION)
     for name, layer in model._tf_layers.items():
         attribute = name.partition(".")[2]
         if isinstance(layer, TransformerEncoder) and data.turns is not None:
-            yield layer, epochs * data.turns.sum(), not model.max_history_featurizer_is_used
+            yield layer, share * data.turns.sum(), not model.max_history_featurizer_is_used
         elif isinstance(layer, RasaSequenceLayer) and layer._has_transformer:
-            rows = epochs * tokens_of(data.examples, attribute).sum()
-            rows += steps * tokens_of(labels, attribute).sum()
-            encoder = layer._tf_layers[layer.TRANSFORMER]
-            if isinstance(encoder, TransformerEncoder):
-                yield encoder, rows, reads_every_token(model, layer)
+            rows = (
+                share * tokens_of(data.examples, attribute).sum()
+                + tokens_of(labels, attribute).sum()
+            )
+            if isinstance(encoder := layer._tf_layers[layer.TRANSFORMER], TransformerEncoder):
+                yield encoder, rows, bool(attribute == TEXT and reads_tokens)

@@ -14,24 +14,32 @@ import numpy as np
 import tensorflow as tf
 from rasa.utils.tensorflow.models import RasaModel
 
-from hvd_rasa.cluster.group import Group
-from hvd_rasa.cluster.lockstep import Lockstep
-from hvd_rasa.data_parallel.agreement.changes import assign_by_name, values_of
+from hvd_rasa.data_parallel.agreement.changes import assign_by_name, loose_variables, values_of
 from hvd_rasa.data_parallel.layout import Layout
-from hvd_rasa.data_parallel.randomness import constant_draws
-from hvd_rasa.frameworks.rasa.device.gradients import DeviceGradients
-from hvd_rasa.frameworks.rasa.device.metrics import DeviceMetrics
-from hvd_rasa.frameworks.rasa.device.shapes import Needs, Share
-from hvd_rasa.frameworks.rasa.fit.step_runner import StepRunner
+from hvd_rasa.frameworks.rasa.engines.device_ops import Settings
+from hvd_rasa.frameworks.rasa.engines.own_model import (
+    OwnModel,
+    Share,
+    Swaps,
+    loss_with,
+    signature_of,
+)
 from hvd_rasa.frameworks.rasa.fit.task import Task
-from hvd_rasa.frameworks.rasa.step.gradients import build, untrained_variables
-from hvd_rasa.frameworks.rasa.step.parameters import mask_of, masked_layers
-from hvd_rasa.frameworks.rasa.step.program import signature_of
-from hvd_rasa.keras_compat import layers_of, penalty_count
-from hvd_rasa.util.patching import installed, replaced
+from hvd_rasa.frameworks.rasa.models.inputs import Step
+from hvd_rasa.keras_compat import keras, layers_of, penalty_count, trace_once, weights_of
 
 _EXAMPLES = 12
 _TOLERANCE = 2e-3
+
+
+def untrained_variables(model: RasaModel) -> dict[str, tf.Variable]:
+    """Masks, frozen weights and a subclass's own variables."""
+    others = {x.ref() for x in model.trainable_variables}
+    others |= {x.ref() for metric in model.metrics for x in metric.variables}
+    found = {
+        f"weights/{place}": x for place, x in enumerate(weights_of(model)) if x.ref() not in others
+    }
+    return {**found, **loose_variables(model)}
 
 
 def obstacle(task: Task, model: RasaModel) -> str | None:
@@ -39,18 +47,25 @@ def obstacle(task: Task, model: RasaModel) -> str | None:
     data = task.training
     usual = np.flatnonzero(data.lengths <= max(task.batcher.alone_above, data.lengths.min()))
     by_length = usual[np.argsort(data.lengths[usual], kind="stable")]
-    batch = by_length[np.linspace(0, len(by_length) - 1, _EXAMPLES).astype(int)]
-    stock = _stock_gradients(model, data.examples.collate(batch, batch))
+    step = Step(by_length[np.linspace(0, len(by_length) - 1, _EXAMPLES).astype(int)], 0, True)
+    stock = _stock_gradients(model, OwnModel.arguments(data, step, np.arange(_EXAMPLES)))
     if stock is None:
         return "it adds losses with add_loss"
-    with _all_losses_on(model) as changed:
-        expected = stock()
-        if name := changed():
-            return f"its loss changes the variable {name}"
-        try:
-            found = _accumulated_gradients(task, model, batch)
-        except Exception as error:
-            return str(error).strip().splitlines()[-1]
+    for metric in (x for x in model.metrics if x.name in model.metrics_to_log):
+        if not type(metric).update_state.__module__.startswith(
+            ("keras.", "rasa.")
+        ) and not isinstance(metric, keras.metrics.Mean):
+            return f"its metric {metric.name} may not add up over ranks"
+    try:
+        with _all_losses_on(model) as changed:
+            expected = stock()
+            if name := changed():
+                return f"its loss changes the variable {name}"
+            found = _accumulated_gradients(task, model, step)
+    except Exception as error:
+        return str(error).strip().splitlines()[-1]
+    finally:
+        model.reset_metrics()
     largest = max(np.abs(gradient).max() for gradient in expected)
     for variable, wanted, got in zip(model.trainable_variables, expected, found):
         if not np.abs(wanted - got).max() <= _TOLERANCE * (np.abs(wanted).max() + largest / 100):
@@ -77,58 +92,51 @@ def _all_losses_on(model: RasaModel) -> Iterator[Callable[[], str | None]]:
 
 
 def _stock_gradients(
-    model: RasaModel, tensors: list[np.ndarray]
+    model: RasaModel, arrays: list[np.ndarray]
 ) -> Callable[[], list[np.ndarray]] | None:
     """Traces stock's step, which builds the model, and returns a function that runs it."""
     adds_losses = False
 
-    @tf.function(input_signature=signature_of(tensors))
-    def gradients(*batch: tf.Tensor) -> list[tf.Tensor]:
+    def gradients(*arguments: tf.Tensor) -> list[tf.Tensor]:
         nonlocal adds_losses
-        loss = model.batch_loss(batch)
-        declared = sum(penalty_count(layer) for layer in layers_of(model))
-        adds_losses = len(model.losses) > declared
+        swaps = Swaps(
+            model, Share(*arguments[:4]), Settings(True, False, False, False), is_noisy=False
+        )
+        loss = loss_with(swaps.of_draws(), model, arguments[4:], training=True)
+        adds_losses = len(model.losses) > sum(map(penalty_count, layers_of(model)))
         found = tf.gradients(loss, model.trainable_variables, unconnected_gradients="zero")
         return [tf.convert_to_tensor(gradient) for gradient in found]
 
     model._set_random_seed()
-    with installed(constant_draws(tf.executing_eagerly)), replaced(model, "_training", True):
-        traced = gradients.get_concrete_function()
-    masks = {layer.kernel.ref(): mask_of(layer) for layer in masked_layers(model)}
+    traced = trace_once(gradients, signature_of(arrays), autograph=False)
+    masks = {
+        x.kernel.ref(): x.kernel_mask
+        for x in layers_of(model)
+        if getattr(x, "kernel_mask", None) is not None
+    }
 
     def run() -> list[np.ndarray]:
-        found = traced(*map(tf.constant, tensors))
-        return [g.numpy() * masks.get(x.ref(), 1) for g, x in zip(found, model.trainable_variables)]
+        found = traced(*map(tf.constant, arrays))
+        return [
+            (g * masks.get(x.ref(), 1)).numpy() for g, x in zip(found, model.trainable_variables)
+        ]
 
     return None if adds_losses else run
 
 
-def _accumulated_gradients(task: Task, model: RasaModel, batch: np.ndarray) -> list[np.ndarray]:
+def _accumulated_gradients(task: Task, model: RasaModel, step: Step) -> list[np.ndarray]:
     """Sums the gradients of two micro-batches, on a replica like those that other ranks make."""
-    options = replace(task.options, noisy=False, bfloat16=False)
-    replica = task.recipe.make()
-    task = replace(task, options=options, adam=None)
-    build(replica, task.sample(), options)
+    task, replica = replace(task, options=task.options._replace(bfloat16=False)), task.recipe.make()
+    plan = np.split(np.arange(_EXAMPLES), [_EXAMPLES // 3])
+    calls = OwnModel(task, replica, 2, speaks=False, is_noisy=False).calls(
+        task.training, step, plan
+    )
+    program = calls[0].program
+    if program.unkeyed_draws:
+        raise ValueError(f"it draws random numbers of its own, with {program.unkeyed_draws[0]}")
     replica.set_weights(model.get_weights())
+    replica.reset_metrics()
     assign_by_name(untrained_variables(replica), values_of(untrained_variables(model)))
-    plan = np.split(np.arange(len(batch)), [len(batch) // 3])
-    if options.engine != "native":
-        return _on_the_device(task, replica, [Share(batch, positions) for positions in plan])
-    runner = StepRunner(task, replica, Group(), 0)
-    micro_batches = [task.training.micro_batch(batch, positions) for positions in plan]
-    step = replace(runner.prepare(task.training, batch), micro_batches=micro_batches)
-    runner.compute(step, 0, training=True, decode=False)
-    found = runner.gradients.parameters.gradients()
-    return [found[variable.ref()] for variable in replica.trainable_variables]
-
-
-def _on_the_device(task: Task, replica: RasaModel, shares: list[Share]) -> list[np.ndarray]:
-    needs, batch = Needs(task.training), shares[0].batch
-    # With room for the whole batch, each micro-batch has filler, which must not count.
-    roomy = needs.of(Share(batch, np.arange(len(batch))))
-    roomy[1] += 1
-    shape_of = (lambda _: roomy) if task.options.engine == "xla" else needs.of
-    arguments = DeviceMetrics(replica, Group()), task.options, Lockstep(Group()), True
-    gradients = DeviceGradients(replica, task.training, shape_of, *arguments)
-    summed = gradients.run(gradients.upload(shares, 0), decode=False)
+    owns, kept = zip(*(program.forward(call.arguments) for call in calls))
+    summed = tf.add_n([program.backward(each, tf.add_n(owns)).gradient for each in kept])
     return [part.numpy() for part in Layout(replica.trainable_variables).split(summed)]

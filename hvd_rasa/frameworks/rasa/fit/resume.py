@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import zlib
 from pathlib import Path
-from typing import Any, Iterator, Union
+from typing import Any, Iterator
 
 import numpy as np
 import tensorflow as tf
@@ -16,15 +16,12 @@ from hvd_rasa.cluster.job import current_job
 from hvd_rasa.data_parallel.agreement.changes import assign_by_name, loose_variables, values_of
 from hvd_rasa.data_parallel.user_code import describe_code, is_users
 from hvd_rasa.frameworks.rasa import snapshot_service
-from hvd_rasa.frameworks.rasa.fit.device_runner import DeviceRunner
-from hvd_rasa.frameworks.rasa.fit.step_runner import StepRunner
+from hvd_rasa.frameworks.rasa.engines.figures import Sums, from_snapshot
+from hvd_rasa.frameworks.rasa.engines.weights import Weights
 from hvd_rasa.frameworks.rasa.fit.task import Callbacks, Fit, Task
-from hvd_rasa.frameworks.rasa.step.gradients import build
 from hvd_rasa.keras_compat import build_optimizer, layers_of, rate_variable
 from hvd_rasa.snapshots.callback_state import callback_digests
 from hvd_rasa.snapshots.store import Identity, Snapshot, digest
-
-Runner = Union[StepRunner, DeviceRunner]
 
 
 def with_snapshots(fit: Fit) -> Fit:
@@ -46,13 +43,19 @@ def state_of(model: RasaModel) -> list[tf.Variable]:
     return [*model.variables, *(slots() if callable(slots) else slots)]
 
 
+def make_variables(task: Task, model: RasaModel) -> None:
+    """With the optimizer's. A user's own model has had its variables since it was checked."""
+    if not task.options.is_own_model:
+        Weights(model).read()
+    build_optimizer(model.optimizer, model.trainable_variables)
+
+
 def restore_model(task: Task, model: RasaModel, callbacks: Callbacks) -> None:
     """Runs on the rank that owns the model, before it sends the other ranks their weights."""
     assert task.resume
     arrays = task.resume.arrays
-    build(model, task.sample(), task.options)
-    build_optimizer(model.optimizer, model.trainable_variables)
-    _assign_state(model, arrays)
+    make_variables(task, model)
+    assign_state(model, arrays)
     for best in _checkpoints(callbacks):
         best.best_metrics_so_far = task.resume.metadata["best"]
         best.checkpoint_file.parent.mkdir(parents=True, exist_ok=True)
@@ -60,41 +63,26 @@ def restore_model(task: Task, model: RasaModel, callbacks: Callbacks) -> None:
             best.checkpoint_file.with_name(Path(name).name).write_bytes(arrays[name].tobytes())
 
 
-class RasaState:
-    def __init__(
-        self, task: Task, model: RasaModel, callbacks: Callbacks, runner: Runner, is_root: bool
-    ) -> None:
-        self._task, self._model, self._callbacks = task, model, callbacks
-        self._runner, self._is_root = runner, is_root
+def snapshot_of(
+    model: RasaModel, callbacks: Callbacks
+) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """The model's part of the metadata, and the arrays."""
+    metadata = {"seed": model.random_seed, "updates": int(model.optimizer.iterations)}
+    arrays = {f"state/{place}": x.numpy() for place, x in enumerate(state_of(model))}
+    arrays.update(values_of(_further_state(model)))
+    for best in _checkpoints(callbacks):
+        metadata["best"] = best.best_metrics_so_far
+        for path in best.checkpoint_file.parent.glob("checkpoint*"):
+            arrays[f"best/{path.name}"] = np.fromfile(path, np.uint8)
+    return metadata, arrays
 
-    def capture(self, epoch: int, step: int) -> Snapshot:
-        model, runner = self._model, self._runner
-        if epoch < self._task.epochs:  # At the end a callback may have put back better weights.
-            runner.write_back()
-        metadata: dict[str, Any] = {"metrics": runner.metrics.sums(), "seed": model.random_seed}
-        if not self._is_root:
-            return Snapshot(epoch, step, metadata, {})
-        validations = sum(each < epoch for each in self._task.validation_epochs)
-        # Nothing reads the first counter, but it is part of format 1.
-        metadata["counters"] = validations, runner.steps, runner.validations
-        metadata.update(updates=int(model.optimizer.iterations), counted_steps=runner.metrics.steps)
-        arrays = {f"state/{place}": x.numpy() for place, x in enumerate(state_of(model))}
-        arrays.update(values_of(_further_state(model)))
-        for best in _checkpoints(self._callbacks):
-            metadata["best"] = best.best_metrics_so_far
-            for path in best.checkpoint_file.parent.glob("checkpoint*"):
-                arrays[f"best/{path.name}"] = np.fromfile(path, np.uint8)
-        return Snapshot(epoch, step, metadata, arrays)
 
-    def restore(self, snapshot: Snapshot) -> None:
-        model, runner, metadata = self._model, self._runner, snapshot.metadata
-        if not self._task.adam:  # A user's callbacks have run again since `restore_model`.
-            if self._is_root:
-                _assign_state(model, snapshot.arrays)
-            runner.broadcast_state()
-        _, runner.steps, runner.validations = metadata["counters"]
-        runner.metrics.reset()
-        runner.metrics.resume(metadata["metrics"], metadata.get("counted_steps", snapshot.step))
+def sums_in(snapshot: Snapshot, model: RasaModel) -> Sums:
+    """The figures of the epoch so far."""
+    metadata = snapshot.metadata
+    if "sums" in metadata:
+        return {name: np.array(numbers) for name, numbers in metadata["sums"].items()}
+    return from_snapshot(model, metadata["metrics"], metadata.get("counted_steps", snapshot.step))
 
 
 def _further_state(model: RasaModel) -> dict[str, tf.Variable]:
@@ -104,7 +92,7 @@ def _further_state(model: RasaModel) -> dict[str, tf.Variable]:
     return loose if rate is None else {**loose, "rate": rate}
 
 
-def _assign_state(model: RasaModel, arrays: dict[str, np.ndarray]) -> None:
+def assign_state(model: RasaModel, arrays: dict[str, np.ndarray]) -> None:
     for place, variable in enumerate(state_of(model)):
         variable.assign(arrays[f"state/{place}"])
     assign_by_name(_further_state(model), arrays)

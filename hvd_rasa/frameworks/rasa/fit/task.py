@@ -5,20 +5,18 @@ from __future__ import annotations
 import pickle
 import weakref
 from dataclasses import dataclass, field
-from typing import Callable, Dict, Sequence, Tuple, Union
+from typing import Callable, Dict, NamedTuple, Sequence, Tuple, Union
 
 import cloudpickle
-import numpy as np
 from rasa.utils.tensorflow.model_data import RasaModelData
 from rasa.utils.tensorflow.models import RasaModel
 
-from hvd_rasa.batching.placement import Cost
 from hvd_rasa.batching.plan import MicroBatcher
+from hvd_rasa.data_parallel.options import AdamSettings
 from hvd_rasa.frameworks.rasa import Stock
 from hvd_rasa.frameworks.rasa.data.dataset import Dataset
 from hvd_rasa.frameworks.rasa.data.examples import Examples
 from hvd_rasa.frameworks.rasa.fit.estimates import Estimates
-from hvd_rasa.frameworks.rasa.step.options import Options
 from hvd_rasa.keras_compat import keras, layers_of
 from hvd_rasa.snapshots.store import Snapshot
 
@@ -34,6 +32,12 @@ def remember_arguments(stock: Stock, kind: type, *args: object, **kwargs: object
     return model
 
 
+def twin_of(model: RasaModel) -> RasaModel:
+    """The model as it was made, before its component could change it."""
+    args, kwargs = _arguments[model]
+    return type(model)(*args, **kwargs)
+
+
 def label_data_of(model: RasaModel) -> RasaModelData:
     args, kwargs = _arguments[model]
     return next(x for x in (*args, *kwargs.values()) if isinstance(x, RasaModelData))
@@ -42,11 +46,8 @@ def label_data_of(model: RasaModel) -> RasaModelData:
 class Recipe:
     """Makes the same model on another rank. The weights are sent separately."""
 
-    def __init__(self, model: RasaModel, with_optimizer: bool) -> None:
-        """Without its own optimizer, the model gets an Adam that only holds the moments."""
-        kind = type(model.optimizer) if with_optimizer else keras.optimizers.Adam
-        config = model.optimizer.get_config() if with_optimizer else {}
-        self._optimizer = cloudpickle.dumps((kind, config))
+    def __init__(self, model: RasaModel) -> None:
+        self._optimizer = cloudpickle.dumps((type(model.optimizer), model.optimizer.get_config()))
         self._call = cloudpickle.dumps((type(model), *_arguments[model]))
         self.seed = model.random_seed
         self._logged = list(model.metrics_to_log)
@@ -61,18 +62,20 @@ class Recipe:
         model.data_signature = pickle.loads(self._signature)
         for layer, trainable in zip(layers_of(model), self._trainable):
             layer.trainable = trainable
-        optimizer_kind, config = pickle.loads(self._optimizer)
-        optimizer = optimizer_kind.from_config(dict(config))
-        model.compile(optimizer=optimizer)
-        if config:  # A subclass's `compile` may have put another in its place.
-            model.optimizer = optimizer
+        model.compile(optimizer=(optimizer := self.optimizer()))
+        model.optimizer = optimizer  # A subclass's `compile` may have put another in its place.
         return model
 
+    def optimizer(self) -> keras.optimizers.Optimizer:
+        kind, config = pickle.loads(self._optimizer)
+        return kind.from_config(dict(config))
 
-@dataclass(frozen=True)
-class Adam:
-    rate: float
-    iterations: int
+
+class Options(NamedTuple):
+    engine: str
+    on_gpu: bool
+    bfloat16: bool
+    is_own_model: bool  # If so, its own `batch_loss` is traced.
 
 
 @dataclass(frozen=True)
@@ -82,19 +85,19 @@ class Task:
     options: Options
     training: Dataset
     validation: Dataset | None
-    labels: Examples | None  # None if the model may use any row of its sparse layers.
+    labels: Examples | None  # Those of one of Rasa's own models.
+    estimates: Estimates
     batcher: MicroBatcher
     epochs: int
     validation_epochs: Sequence[int]
-    adam: Adam | None  # None if the model's own Keras optimizer must make the update.
+    adam: (
+        AdamSettings | None
+    )  # None for a user's own optimizer, or for callbacks that may steer it.
     rate_scale: float
     shown_epochs: Sequence[int]  # After these epochs, callbacks read the model's weights.
     logs_each_step: bool
     saves: bool = False  # Whether snapshots are written.
     resume: Snapshot | None = None
-
-    def sample(self) -> list[np.ndarray]:
-        return self.training.examples.collate(np.arange(1), np.arange(1))
 
 
 @dataclass(frozen=True)
@@ -105,7 +108,6 @@ class Fit:
     component: type
     model: RasaModel
     callbacks: Callbacks
-    estimates: Estimates
     outliers: list[str]
     # Lets the component go on and save the model, once that is trained.
     proceed: Callable[[], object] = lambda: None
@@ -123,7 +125,7 @@ class Chore:
     """Long work that is no neural model's. Its owner does it while other ranks train."""
 
     name: str
-    cost: Cost
+    seconds: float  # A rough estimate.
     run: Callable[[], object]
 
 

@@ -24,14 +24,12 @@ from rasa.nlu.selectors.response_selector import ResponseSelector
 from rasa.shared.nlu.training_data.training_data import TrainingData
 from rasa.utils.tensorflow.models import RasaModel
 
-from hvd_rasa.batching.placement import Cost
 from hvd_rasa.cluster.failure import exit_is_failure
 from hvd_rasa.cluster.report import stopwatch
 from hvd_rasa.frameworks.rasa.cache.entries import GraphCache
 from hvd_rasa.frameworks.rasa.cache.keys import Entry, Keys, digest_of
 from hvd_rasa.frameworks.rasa.cache.reads import Reads, unwatched
 from hvd_rasa.frameworks.rasa.fit.early_stopping import with_early_stopping
-from hvd_rasa.frameworks.rasa.fit.engines import slow_path
 from hvd_rasa.frameworks.rasa.fit.request import LeftToStock, read_fit
 from hvd_rasa.frameworks.rasa.fit.resume import identity_of, state_of
 from hvd_rasa.frameworks.rasa.fit.task import Call, Chore, Fit, Work
@@ -69,7 +67,7 @@ def pause_before_svm(
 ) -> T:
     """Wraps `_create_classifier`, by which time the features have been taken from the messages."""
     if isinstance(node := getattr(_current, "node", None), _HeldNode):
-        node.wait_for_turn(Cost(_SVM_SECONDS * len(labels) ** 2, 0, 0))
+        node.wait_for_turn(_SVM_SECONDS * len(labels) ** 2)
     return stock(classifier, threads, labels)
 
 
@@ -140,7 +138,6 @@ class Node:
         finally:  # Also if it is left to stock.
             if reason:
                 logger.info(f"{self.name} trains again, since {reason}")
-        stopwatch.slow_paths += filter(None, [slow_path(request)])
         for line in request.outliers:
             logger.info(line)
         reads = {}
@@ -185,9 +182,9 @@ class _HeldNode(Node):
             raise stop
         return stop
 
-    def wait_for_turn(self, cost: Cost) -> None:
+    def wait_for_turn(self, seconds: float) -> None:
         """The rest of the node is then run as a chore."""
-        self._pause(Chore(self.name, cost, self._run_ahead))
+        self._pause(Chore(self.name, seconds, self._run_ahead))
 
     def _run_ahead(self) -> None:
         self._ahead.append(self.advance())

@@ -9,16 +9,16 @@ from typing import Iterator, Sequence
 
 import numpy as np
 
-from hvd_rasa.batching.placement import Model, Turn, place
+from hvd_rasa.batching.placement import Model, Turn, place, seats_of
+from hvd_rasa.cluster.devices import Device, have_own_cards
 from hvd_rasa.cluster.group import Group
 from hvd_rasa.cluster.job import current_job
 from hvd_rasa.cluster.report import stopwatch
 from hvd_rasa.cluster.shared_memory import share
 from hvd_rasa.cluster.work_stealing import claims, help_until_all_wait
 from hvd_rasa.frameworks.rasa.fit.epochs import device_of, train
-from hvd_rasa.frameworks.rasa.fit.resume import state_of, with_snapshots
+from hvd_rasa.frameworks.rasa.fit.resume import make_variables, state_of, with_snapshots
 from hvd_rasa.frameworks.rasa.fit.task import Chore, Fit, Task, Work
-from hvd_rasa.frameworks.rasa.step.gradients import build
 from hvd_rasa.util.console import counted, logger
 
 
@@ -46,19 +46,29 @@ def place_and_train(group: Group, work: Sequence[Work]) -> bool:
 
 
 def _offer(work: Work, index: int, group: Group) -> _Offer:
-    name = work.name if isinstance(work, Chore) else work.task.name
-    return _Offer(name, to_place(work, group.rank, group.size), index)
+    job = current_job()
+    name, devices = work.name if isinstance(work, Chore) else work.task.name, job.devices
+    return _Offer(
+        name, to_place(work, group.rank, devices if group.size > 1 else [job.device]), index
+    )
 
 
-def to_place(work: Work, owner: int, ranks: int) -> Model:
+def to_place(work: Work, owner: int, devices: Sequence[Device]) -> Model:
+    """A model may take one rank for each core or card. The others only prepare data."""
     if isinstance(work, Chore):
-        return Model(work.cost, owner, False, [1])
-    settings, widths = current_job().settings, list(range(1, ranks + 1))
+        return Model({1: work.seconds}, owner, False, [owner])
+    settings, task, everyone = current_job().settings, work.task, range(len(devices))
+    seats, widths = seats_of([x.node for x in devices], [x.node_cores for x in devices]), None
     if settings.placement == "split" or settings.batch_size == "per-rank":
-        widths = [ranks]
-    elif work.task.options.on_gpu:  # Horovod, and so NCCL, spans the whole job.
-        widths = sorted({1, ranks})
-    return Model(work.estimates.cost, owner, work.movable, widths)
+        seats, widths = list(everyone), [len(devices)]
+    elif task.options.on_gpu:  # Horovod, and so NCCL, spans the whole job.
+        seats = seats_of([(x.node, x.card, x.gpu) for x in devices], [1] * len(devices))
+        widths = sorted({1, len(devices) if have_own_cards(devices) else 1})
+    threads, seconds = min(x.threads for x in devices), {}
+    for width in widths or range(1, len(seats) + 1):
+        nodes = len({devices[rank].node for rank in seats[:width]})
+        seconds[width] = task.estimates.seconds(*task.options[:2], width, nodes, threads)
+    return Model(seconds, owner, work.movable, seats)
 
 
 class _Round:
@@ -66,7 +76,7 @@ class _Round:
 
     def __init__(self, group: Group, offers: Sequence[_Offer], own: dict[int, Work]) -> None:
         self._group, self._offers, self._own = group, offers, own
-        self._turns = place([offer.model for offer in offers], group.size)
+        self._turns = place([offer.model for offer in offers])
         self._teams = {x: group.subgroup(x) for x in dict.fromkeys(x.team for x in self._turns)}
         self._queue: str = group.broadcast(uuid.uuid4().hex)
         self._tasks: dict[int, Task] = {}
@@ -84,7 +94,7 @@ class _Round:
         for turn in self._own_turns():
             with stopwatch.phase("preparation", self._offers[turn.model].name):
                 self._take(turn)
-                gc.collect()  # A reference cycle in the traced graphs keeps the shards alive.
+                gc.collect()  # A reference cycle would keep the engine's memory.
         self._return_weights()
 
     def _own_turns(self) -> Iterator[Turn]:
@@ -95,7 +105,7 @@ class _Round:
                 loose.append(turn)
             elif rank in turn.team:
                 yield turn
-        if loose:
+        if loose := [turn for turn in loose if rank in self._offers[turn.model].model.seats]:
             loose.sort(key=lambda turn: rank not in turn.team)
             for model in claims(self._queue, [turn.model for turn in loose]):
                 yield Turn(model, (rank,))
@@ -116,9 +126,9 @@ class _Round:
         else:
             task = self._tasks.pop(turn.model)
             with device_of(task):
-                replica = task.recipe.make()
+                replica = task.recipe.make() if team.rank == root else None
             train(task, replica, [], team, root)
-            if team.rank == root:
+            if replica:
                 self._for_others[turn.model] = [np.asarray(x) for x in state_of(replica)]
 
     def _describe(self, team: Sequence[int]) -> str:
@@ -131,8 +141,7 @@ class _Round:
         away = {place: fit for place, fit in fits.items() if place not in self._led}
         for fit in away.values():
             with stopwatch.phase("preparation", fit.task.name), device_of(fit.task):
-                build(fit.model, fit.task.sample(), fit.task.options)
-                fit.model.optimizer.build(fit.model.trainable_variables)
+                make_variables(fit.task, fit.model)
         with stopwatch.phase("waiting"):
             held = self._group.allgather(list(self._for_others))
         for rank, models in enumerate(held):

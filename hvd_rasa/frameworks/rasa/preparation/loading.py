@@ -7,15 +7,14 @@ from __future__ import annotations
 
 from typing import Callable, TypeVar
 
-import numpy as np
 import tensorflow as tf
 from rasa.utils.tensorflow.data_generator import RasaBatchDataGenerator
 from rasa.utils.tensorflow.models import RasaModel, TransformerRasaModel
 
-from hvd_rasa.frameworks.rasa.fit.request import STOCK_MODELS
+from hvd_rasa.frameworks.rasa import Stock
+from hvd_rasa.frameworks.rasa.engines.weights import STOCK_MODELS, Weights
+from hvd_rasa.frameworks.rasa.fit.request import is_rasas_own
 from hvd_rasa.frameworks.rasa.graph.nodes import with_stock_fit
-from hvd_rasa.frameworks.rasa.step.gradients import build
-from hvd_rasa.frameworks.rasa.step.options import Options
 from hvd_rasa.keras_compat import generator_adapter_class
 from hvd_rasa.util.patching import Patch, installed, replaced
 
@@ -31,15 +30,18 @@ def patches() -> list[Patch]:
 
 
 def _load(stock: Callable[..., T], kind: type, *args: object, **kwargs: object) -> T:
-    with installed([Patch(kind, "fit", _make_variables)] * (kind in STOCK_MODELS)):
+    with installed([Patch(kind, "fit", _make_variables)]):
         return with_stock_fit(stock, kind, *args, **kwargs)
 
 
 def _make_variables(
-    stock: object, model: RasaModel, example: RasaBatchDataGenerator, **_: object
+    stock: Stock, model: RasaModel, example: RasaBatchDataGenerator, **options: object
 ) -> None:
     """The saved values then replace them all, so the update is left out."""
-    build(model, [np.asarray(tensor) for tensor in example[0][0]], Options())
+    if not is_rasas_own(model, type(model)):
+        stock(model, example, **options)
+        return
+    Weights(model).read()
     model.optimizer.build(model.trainable_variables)
 
 

@@ -13,10 +13,10 @@ from rasa.nlu.featurizers.sparse_featurizer.count_vectors_featurizer import Coun
 from rasa.shared.constants import DEFAULT_NLU_FALLBACK_INTENT_NAME
 from rasa.shared.nlu.constants import ACTION_TEXT, INTENT, TEXT
 from rasa.shared.nlu.training_data.features import Features
-from rasa.utils.tensorflow.constants import DENSE_DIMENSION
+from rasa.utils.tensorflow.constants import DENSE_DIMENSION, RUN_EAGERLY
 
 from hvd_rasa.frameworks.rasa import Stock
-from hvd_rasa.util.patching import Patch
+from hvd_rasa.util.patching import Patch, replaced
 
 # Each dialogue's turns, its labels and its entity tags.
 _Featurised = Tuple[List[List[Dict[str, List[Features]]]], object, object]
@@ -31,6 +31,7 @@ def patches() -> list[Patch]:
         Patch(CountVectorsFeaturizer, "load", _load_with_vocabularies),
         Patch(DIETClassifier, "persist", _last_weights_if_no_checkpoint),
         Patch(TEDPolicy, "persist", _last_weights_if_no_checkpoint),
+        Patch(TEDPolicy, "persist_model_utilities", _to_be_traced),
     ]
 
 
@@ -90,3 +91,10 @@ def _last_weights_if_no_checkpoint(stock: Stock, component: DIETClassifier | TED
     if component.tmp_checkpoint_dir and not any(component.tmp_checkpoint_dir.glob("*")):
         component.tmp_checkpoint_dir = None
     stock(component)
+
+
+def _to_be_traced(stock: Stock, policy: TEDPolicy, *args: object) -> None:
+    """With `run_eagerly`, stock's loader would make only the layers that its one example uses. It
+    then fails on the others' weights, says nothing, and serves a policy that never acts."""
+    with replaced(policy, "config", {**policy.config, RUN_EAGERLY: False}):
+        stock(policy, *args)

@@ -1,1 +1,0 @@
-"""The step of the `graph` and `xla` engines: TensorFlow operations alone, on any device."""

@@ -1,0 +1,235 @@
+"""Runs one of the models of `models/` on a device: its programs, their shapes and its gradient."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from typing import Iterable, Iterator, Sequence
+
+import numpy as np
+import tensorflow as tf
+from rasa.utils.tensorflow.models import RasaModel
+
+from hvd_rasa.batching.plan import plan_step
+from hvd_rasa.cluster.report import stopwatch
+from hvd_rasa.data_parallel.compiled_update import Packed
+from hvd_rasa.data_parallel.layout import Layout
+from hvd_rasa.frameworks.rasa.data.dataset import Dataset
+from hvd_rasa.frameworks.rasa.engines.device_ops import DeviceOps, Settings, take
+from hvd_rasa.frameworks.rasa.engines.feed import Feed, ladder_sizes, room_for
+from hvd_rasa.frameworks.rasa.engines.program import Call, Exchange, Program, Traced
+from hvd_rasa.frameworks.rasa.engines.weights import Weights
+from hvd_rasa.frameworks.rasa.fit.task import Task
+from hvd_rasa.frameworks.rasa.models.inputs import Step, leaves
+from hvd_rasa.frameworks.rasa.models.losses import Part
+from hvd_rasa.frameworks.rasa.models.ops import Lookup, Weight
+from hvd_rasa.util.console import counted, logger
+
+_SAMPLE = 64  # The steps from which a shape is found.
+_LARGE_TABLE = 1 << 16  # Below this, sending all weights is cheaper than finding the rows in use.
+
+
+class WrittenModel:
+    def __init__(self, task: Task, keras_model: RasaModel, ranks: int, speaks: bool) -> None:
+        self._task, self._ranks, self._weights = task, ranks, Weights(keras_model)
+        self._model, self._keras = self._weights.read(), keras_model
+        self.programs: dict[object, Program] = {}
+        # Between ranks, the gradient has only the connected weights, and a large table's rows that
+        # the batch uses. A user's callback might change the connections.
+        self._packs = ranks > 1 and task.adam is not None
+        large = [
+            x for x in self._weights.tables if x.is_trainable and np.prod(x.shape) >= _LARGE_TABLE
+        ]
+        self._rooms: dict[Weight, int] = dict.fromkeys(large if self._packs else (), 0)
+        if self._rooms:
+            sample = self._sample(
+                task.training, max(map(task.training.sampler.size, range(task.epochs))), True
+            )
+            used = (
+                self._in_use(self._model.pack(task.training.inputs, x, np.arange(0)))
+                for x in sample
+            )
+            self._rooms.update(
+                zip(large, room_for(np.array(list(map(len, x))) for x in used).tolist())
+            )
+        self._shape_for = functools.lru_cache(None)(self._find_shape)
+        if speaks and task.options.engine == "xla":
+            shapes = counted(len(self._sizes(task.training)), "shape")
+            logger.info(f"{task.name} is compiled for {shapes}. The first step of each is slow.")
+
+    def calls(self, data: Dataset, step: Step, plan: Sequence[np.ndarray]) -> list[Call]:
+        """A micro-batch that does not fit the compiled shape runs as it would with `graph`."""
+        calls, room = [], None
+        if self._task.options.engine == "xla":
+            sizes = self._sizes(data) if step.training else self._sizes(data)[-1:]
+            size = sizes[np.searchsorted(sizes[:-1], len(step.examples))]
+            room = self._shape_for(data, size, step.training)
+        for feed in self._feeds(data, step, plan):
+            shape, fits = feed.shape, np.zeros(1, bool) if room is None else feed.shape <= room
+            if room is not None and fits[: feed.common].all():  # All ranks agree on that.
+                shape = (
+                    room
+                    if fits.all()
+                    else np.concatenate([room[: feed.common], shape[feed.common :]])
+                )
+            is_alone, fixed = (
+                len(plan) == self._ranks == 1,
+                tuple(shape.tolist()) if fits.all() else None,
+            )
+            rows = tuple(len(rows) for rows, _ in feed.parts[0][1])
+            if (key := (step.training, is_alone, fixed, rows)) not in self.programs:
+                self.programs[key] = self._program(feed, step.training, is_alone, fixed)
+            sizes_on_host = [] if fixed else [shape.astype(np.int32)]
+            calls.append(Call(self.programs[key], [feed.buffer(shape), *sizes_on_host]))
+        return calls
+
+    def packed(self, traced: Traced) -> tf.Tensor | Packed:
+        return (
+            Packed(traced.gradient, self._unpack, traced.table_rows)
+            if self._packs
+            else traced.gradient
+        )
+
+    def _feeds(self, data: Dataset, step: Step, plan: Sequence[np.ndarray]) -> Iterator[Feed]:
+        terms, tables = self._model.terms(data.inputs, step, Part()), None
+        for own in plan:
+            batch = self._model.pack(data.inputs, step, own)
+            if tables is None:
+                tables = (
+                    list(map(self._with_room, self._rooms, self._in_use(batch)))
+                    if step.training
+                    else []
+                )
+            header = np.array([[step.key, len(own) / len(step.examples)]], np.float32)
+            yield Feed((list(terms.items()), tables), (header, batch))
+
+    def _in_use(self, batch: Iterable[object]) -> list[np.ndarray]:
+        """The rows of each large table that the whole batch uses."""
+        is_used = {table: np.zeros(table.shape[0], bool) for table in self._rooms}
+        for each in leaves(batch):
+            if isinstance(each, Lookup) and each.table.kernel in is_used:
+                is_used[each.table.kernel][
+                    each.matrix.columns[each.matrix.entries(each.picks.whole)]
+                ] = True
+        return list(map(np.flatnonzero, is_used.values()))
+
+    def _with_room(self, table: Weight, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The rows with filler, since each new length compiles the update, and each row's place."""
+        room = self._rooms[table] if len(rows) <= self._rooms[table] else table.shape[0]
+        padded, places = np.full(room, -1), np.full(table.shape[0], -1)
+        padded[: len(rows)], places[rows] = rows, np.arange(len(rows))
+        return padded, places
+
+    def _sizes(self, data: Dataset) -> np.ndarray:
+        sampler, count = data.sampler, data.examples.count
+        return ladder_sizes(*(min(sampler.size(x), 2 * count) for x in (0, self._task.epochs - 1)))
+
+    def _sample(self, data: Dataset, size: int, training: bool) -> Iterator[Step]:
+        """Steps like those of the real run. They do not depend on where that was resumed."""
+        batches = (
+            batch for epoch in itertools.count() for batch in data.sampler.batches(epoch, int(size))
+        )
+        return (
+            Step.of(batch, 0, number, training) for number, batch in zip(range(_SAMPLE), batches)
+        )
+
+    def _find_shape(self, data: Dataset, size: int, training: bool) -> np.ndarray:
+        def shapes(step: Step) -> Iterator[np.ndarray]:
+            lengths, batcher = data.lengths[step.examples], self._task.batcher
+            # The first rank gets the longest example, and the last two of the next longest.
+            plans = (
+                plan_step(lengths, rank, self._ranks, batcher) for rank in {0, self._ranks - 1}
+            )
+            usual = [
+                own for plan in plans for own in plan if lengths[own].max() <= batcher.alone_above
+            ]
+            return (feed.shape for feed in self._feeds(data, step, usual or [np.arange(0)]))
+
+        with stopwatch.phase("preparation"):
+            return room_for(
+                itertools.chain.from_iterable(map(shapes, self._sample(data, size, training)))
+            )
+
+    def _program(
+        self, feed: Feed, training: bool, is_alone: bool, fixed: Sequence[int] | None
+    ) -> Program:
+        options = self._task.options
+        settings = Settings(training, bool(fixed), options.on_gpu, options.bfloat16)
+
+        def trace(exchange: Exchange, arguments: Sequence[tf.Tensor]) -> Traced:
+            (terms, tables), (header, batch) = feed.unpack(
+                arguments[0], fixed or tf.unstack(arguments[1])
+            )
+            ops, weight = DeviceOps(self._weights, header[0, 0], settings), header[0, 1]
+            figures: dict[str, tf.Tensor] = {}
+            total = 0.0
+            ops.in_use = {
+                x: (take(ops.weight(x), rows), places)
+                for x, (rows, places) in zip(self._rooms, tables)
+            }
+            encoded = self._model.encode(ops, batch)
+            for name, term in terms:
+                rows, slots = (tf.concat(list(x), axis=0) for x in zip(*encoded[name]))
+                loss, more = term.descend(ops, exchange.whole(rows, slots, term.height))
+                total, figures = total + loss, {**figures, **more}
+            figures = {
+                name: tf.stack(x) * weight
+                for name, x in {**figures, "t_loss": (total, 1.0)}.items()
+            }
+            gradient = self._gradient(ops) if training else tf.zeros([0])
+            return Traced(gradient, figures, ops.taggings, [rows for rows, _ in tables])
+
+        if not fixed:
+            specs = [tf.TensorSpec([None]), tf.TensorSpec(feed.shape.shape, tf.int32)]
+            return Program(trace, specs, None, is_alone, False)
+        (terms, _), _ = feed.with_sizes(fixed)
+        length = sum(term.height * term.width for _, term in terms)
+        return Program(
+            trace, [tf.TensorSpec(feed.buffer(np.array(fixed)).shape)], length, is_alone, True
+        )
+
+    @functools.cached_property
+    def _dense(self) -> tuple[Layout, tf.Tensor, tf.Tensor]:
+        """The variables other than large tables, the places of their connected weights among them
+        all, and the reverse of that. It is first read once all ranks have the same connections."""
+        large = {self._weights.sources[x][0].variable.ref() for x in self._rooms}
+        layout = Layout([x for x in self._keras.trainable_variables if x.ref() not in large])
+        sources = itertools.chain.from_iterable(self._weights.sources.values())
+        masks = {x.variable.ref(): x.mask for x in sources if x.mask is not None}
+        with tf.init_scope():
+            parts = (
+                np.array(masks[x.ref()]) if x.ref() in masks else np.ones(x.shape)
+                for x in layout.variables
+            )
+            exists = np.concatenate([part.ravel() != 0 for part in parts])
+            return (
+                layout,
+                tf.constant(np.flatnonzero(exists)),
+                tf.constant(np.where(exists, exists.cumsum() - 1, -1)),
+            )
+
+    def _gradient(self, ops: DeviceOps) -> tf.Tensor:
+        layout, connected, _ = self._dense
+        results, slopes = map(list, zip(*ops.slopes))
+        tables = [rows for rows, _ in ops.in_use.values()]
+        gradients = tf.gradients(results, [*layout.variables, *tables], slopes)
+        dense = layout.join(layout.arrange(gradients, layout.variables))
+        if not self._packs:
+            return dense
+        of_tables = (tf.reshape(x, [-1]) for x in gradients[len(layout.variables) :])
+        return tf.concat([tf.gather(dense, connected), *of_tables], axis=0)
+
+    def _unpack(self, summed: tf.Tensor, *rows: tf.Tensor) -> list[tf.Tensor]:
+        """A gradient for each of the model's variables."""
+        layout, connected, places = self._dense
+        sizes = [x.shape[0] * table.shape[1] for table, x in zip(self._rooms, rows)]
+        dense, *tables = tf.split(summed, [connected.shape[0], *sizes])
+        found = {
+            x.ref(): part for x, part in zip(layout.variables, layout.split(take(dense, places)))
+        }
+        for table, used, part in zip(self._rooms, rows, tables):
+            whole = tf.math.unsorted_segment_sum(
+                tf.reshape(part, [-1, table.shape[1]]), used, table.shape[0]
+            )
+            found[self._weights.sources[table][0].variable.ref()] = whole
+        return [found[x.ref()] for x in self._keras.trainable_variables]
