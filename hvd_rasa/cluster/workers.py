@@ -111,7 +111,8 @@ class Workers:
         with contextlib.ExitStack() as cleanup:
             name = path = f"hvd-rasa-{uuid.uuid4().hex}"
             if self._node.rank == 0:
-                descriptor = os.memfd_create(name)
+                # conda-forge's Python has no `os.memfd_create`. The flag closes it on `exec`.
+                descriptor = _LIBC.memfd_create(name.encode(), 1)
                 cleanup.callback(os.close, descriptor)
                 os.ftruncate(descriptor, size)
                 path = f"/proc/{os.getpid()}/fd/{descriptor}"

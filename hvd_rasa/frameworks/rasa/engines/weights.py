@@ -299,7 +299,7 @@ class Weights:
         return Dense(kernel, self._weight(first, [first.bias]) if first.use_bias else None)
 
     def _norm(self, layer: Layer, width: int) -> Norm:
-        self._built(_own(layer, LayerNormalization), width)
+        self._built(_own(layer, keras.layers.LayerNormalization), width)
         return Norm(
             self._weight(layer, [layer.gamma]), self._weight(layer, [layer.beta]), layer.epsilon
         )
