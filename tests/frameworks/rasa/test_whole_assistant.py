@@ -90,7 +90,8 @@ def watched(tmp_path_factory):
     """The last epoch is not validated, so it cannot be the best."""
     components = [diet(epochs=11, batch_size=8, batch_strategy="sequence", **WATCHED), selector()]
     folder = make_project(tmp_path_factory.mktemp("watched"), components)
-    done = train(mpirun(2), folder, "watched", "nlu", HVD_RASA_REPORT="report.json")
+    settings = {"HVD_RASA_PLACEMENT": "auto", "HVD_RASA_REPORT": "report.json"}
+    done = train(mpirun(2), folder, "watched", "nlu", **settings)
     done.folder, ranks = folder, json.loads((folder / "report.json").read_text())["ranks"]
     done.steps = [
         {name: part["steps"] for name, part in rank["components"].items() if part["steps"]}
@@ -130,8 +131,9 @@ def test_report_accounts_for_each_ranks_time(first):
     assert [rank["rank"] for rank in first.report["ranks"]] == [0, 1]
     for rank in first.report["ranks"]:
         ted_part = rank["components"]["TEDPolicy1"]
-        assert all(seconds > 0 for seconds in ted_part["seconds"].values())
-        assert ted_part["examples_per_second"] > 0 and ted_part["bytes_sent"] > 0
+        # The ranks of one node share their memory, and send nothing.
+        assert [x for x, seconds in ted_part["seconds"].items() if not seconds] == ["communication"]
+        assert ted_part["examples_per_second"] > 0 and ted_part["bytes_sent"] == 0
         total = sum(sum(each["seconds"].values()) for each in rank["components"].values())
         assert 0.9 * first.until_report < total < first.seconds + 1
         assert 2**27 < rank["peak_memory"] < 2**32
