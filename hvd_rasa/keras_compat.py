@@ -29,6 +29,7 @@ from tensorflow.python.ops import (
     gen_stateless_random_ops_v2,
 )
 from tensorflow.python.saved_model import save_context
+from tensorflow.python.util import _pywrap_util_port
 
 from hvd_rasa.util.patching import Patch, attach, detach, replaced
 
@@ -122,6 +123,10 @@ def building_by_real_calls() -> Patch:
 
 def inside_xla() -> bool:
     return tf.__internal__.get_enclosing_xla_context() is not None
+
+
+def uses_onednn() -> bool:
+    return _pywrap_util_port.IsMklEnabled()
 
 
 def gpus_in_use() -> list[int] | None:

@@ -22,6 +22,10 @@ def init() -> None:
     world()
     if current_job().device.gpu and local_rank():
         _list_gpu_at_local_rank()
+    if "tensorflow" in sys.modules:  # Otherwise the first optimizer, input or pipeline does this.
+        from hvd_rasa.cluster.onednn import avoid_reference_kernels
+
+        avoid_reference_kernels()
 
 
 def is_initialized() -> bool:

@@ -8,6 +8,7 @@ from typing import Callable
 
 from hvd_rasa import keras_compat
 from hvd_rasa.callbacks.metrics import MetricState, combine_logs
+from hvd_rasa.cluster.onednn import avoid_reference_kernels
 from hvd_rasa.cluster.ranks import size
 from hvd_rasa.data_parallel.agreement.rendezvous import rendezvous
 from hvd_rasa.data_parallel.input.shard import Sharding, sharding_of
@@ -25,6 +26,7 @@ _COMBINING = "combining the logs of train_on_batch"
 
 @functools.lru_cache(maxsize=None)
 def extend_keras() -> None:
+    avoid_reference_kernels()
     wrappers: dict[str, Callable[..., object]] = {
         "fit": distributed_fit,
         "evaluate": evaluate,

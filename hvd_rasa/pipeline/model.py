@@ -7,6 +7,7 @@ from typing import Any, Mapping, Optional, Sequence
 
 from hvd_rasa import keras_compat
 from hvd_rasa.cluster.graph_calls import refuse_strategy
+from hvd_rasa.cluster.onednn import avoid_reference_kernels
 from hvd_rasa.cluster.ranks import world
 from hvd_rasa.data_parallel.synchroniser import synchroniser_of
 from hvd_rasa.errors import HvdRasaError
@@ -41,6 +42,7 @@ class Pipeline:
     ) -> None:
         """`stages` is their number (default: one for each rank), or each one's count of layers."""
         refuse_strategy()
+        avoid_reference_kernels()
         sizes = None
         if isinstance(stages, (list, tuple)):
             sizes = [whole_number("stages", size, 1) for size in stages]
