@@ -35,7 +35,8 @@ class Reading(NamedTuple):
 
     @property
     def speed(self) -> str:
-        return f"{self.examples / max(self.seconds, 1e-9):,.0f} {self.unit}/s"
+        rate = self.examples / max(self.seconds, 1e-9)
+        return f"{rate:{'.2g' if rate < 10 else ',.0f'}} {self.unit}/s"
 
 
 def keras_line(reading: Reading) -> str:

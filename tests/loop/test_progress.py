@@ -2,6 +2,11 @@ from hvd_rasa.loop import progress
 from hvd_rasa.loop.progress import ProgressPrinter, Reading
 
 
+def test_a_slow_rate_is_not_rounded_to_zero():
+    speeds = [Reading(0, 1, 1, 1, 4, seconds, None).speed for seconds in (50, 1.6, 0.002)]
+    assert speeds == ["0.08 examples/s", "2.5 examples/s", "2,000 examples/s"]
+
+
 def test_the_time_left_leaves_out_tracing_and_what_was_done_before_a_resume(monkeypatch, capsys):
     clock = [0.0]
     monkeypatch.setattr(progress.time, "perf_counter", lambda: clock[0])
