@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import importlib
 import logging
 import os
@@ -81,6 +82,9 @@ def import_framework() -> None:
     if current_job().device.gpu is None:
         _ignore_xla_cache()
     importlib.import_module("tensorflow_asr")
+    from hvd_rasa.cluster.onednn import avoid_reference_kernels
+
+    avoid_reference_kernels()
 
 
 def _ignore_xla_cache() -> None:
@@ -104,6 +108,7 @@ def _train(flags: Flags) -> None:
     if job.world.rank == 0:
         check_report_path(job.settings.report)
     with breaking_silence() if job.world.rank == 0 and flags.verbose else contextlib.nullcontext():
+        gc.disable()  # Until the first update. Importing and tracing make millions of objects.
         import_framework()
         from hvd_rasa.frameworks.asr.training import train
 

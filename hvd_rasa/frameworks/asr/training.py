@@ -24,6 +24,7 @@ from hvd_rasa.frameworks.asr.flags import Flags
 from hvd_rasa.frameworks.asr.planning import make_plans, summary
 from hvd_rasa.frameworks.asr.project import Project, load_callbacks, load_pretrained, load_project
 from hvd_rasa.frameworks.asr.step.probe import Probe
+from hvd_rasa.frameworks.asr.step.repeated import optimising_graphs
 from hvd_rasa.loop.epochs import EpochLoop
 from hvd_rasa.loop.hooks import Hooks
 from hvd_rasa.loop.progress import ProgressPrinter
@@ -33,9 +34,10 @@ from hvd_rasa.util.console import logger, readable_size
 
 
 def train(flags: Flags) -> None:
-    with (
-        using_folder(flags.modeldir) if world().rank == 0 else contextlib.nullcontext(bool)
-    ) as check:
+    job = current_job()
+    folder = using_folder(flags.modeldir) if job.world.rank == 0 else contextlib.nullcontext(bool)
+    # On a CPU, only the functions that a step calls gain from Grappler what it costs to run.
+    with folder as check, optimising_graphs(job.device.gpu is not None or "auto" in flags.mxp):
         if flags.clean:
             check()
         _train(flags, check)

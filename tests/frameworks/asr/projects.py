@@ -40,7 +40,7 @@ MODELS = {
     "transducer": ("transducer.conformer>Conformer", {**CONFORMER, **JOINT}),
     "contextnet": (
         "transducer.contextnet>ContextNet",
-        {**JOINT, "encoder_blocks": [{"nlayers": 1, "filters": 16, "strides": 2}]},
+        {**JOINT, "encoder_blocks": [{"nlayers": 1, "filters": 16, "strides": 2}] * 2},
     ),
     "rnnt": (
         "transducer.rnnt>RnnTransducer",
@@ -80,7 +80,12 @@ MODELS = {
     ),
     "transformer": (
         "ctc.transformer>Transformer",
-        {**ATTENTION, "encoder_dff": 8, "encoder_subsampling": {"type": "conv2d", **CONVOLUTIONS}},
+        {
+            **ATTENTION,
+            "encoder_num_blocks": 2,
+            "encoder_dff": 8,
+            "encoder_subsampling": {"type": "conv2d", **CONVOLUTIONS},
+        },
     ),
 }
 # After one update, the momentum is minus the gradient.

@@ -90,7 +90,7 @@ def test_update_is_stocks(here, name, xla):
     ],
 )
 def test_other_options_run_on_stocks_layers(here, options):
-    make_project(here, "transducer", clips=3, options=options)
+    make_project(here, "transducer", clips=3, options={**options, "encoder_num_blocks": 2})
     training = Training("--bs", 3)
     assert not is_supported(training.model)
     training.check_against_stock()

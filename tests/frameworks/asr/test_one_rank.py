@@ -45,17 +45,45 @@ def vocabulary(folder, kind):
 @pytest.mark.parametrize(
     ("model", "tokenizer"),
     [
-        ("contextnet", "wordpiece"),
+        ("transformer", "wordpiece"),
         ("rnnt", "sentencepiece"),
         ("deepspeech2", "characters"),
         pytest.param("jasper", "characters", marks=pytest.mark.thorough),
-        pytest.param("transformer", "characters", marks=pytest.mark.thorough),
+        pytest.param("contextnet", "characters", marks=pytest.mark.thorough),
     ],
 )
 def test_update_of_the_other_models_is_stocks(here, model, tokenizer):
     make_project(here, model, clips=3, decoder=vocabulary(here, tokenizer))
     training = Training("--bs", 3)
     assert training.check_against_stock() == [3]
+    training.check_decoding()
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [
+        ("deepspeech2", {"rnn_type": "gru", "rnn_nlayers": 2, "conv_kernels": [[5, 17]]}),
+        ("deepspeech2", {"rnn_bidirectional": False, "rnn_rowconv": 2, "conv_padding": "causal"}),
+        (
+            "rnnt",
+            {
+                "encoder_nlayers": 3,
+                "encoder_reduction_positions": ["post"] * 3,
+                "encoder_reduction_factors": [3, 0, 2],
+            },
+        ),
+        ("jasper", {"nsubblocks": 2, "block_channels": [128], "block_kernels": [13]}),
+        (
+            "transformer",
+            {"encoder_mha_type": "relmha", "encoder_memory_length": 4, "encoder_chunk_size": 2},
+        ),
+    ],
+)
+def test_update_with_the_examples_options_is_stocks(here, model, options):
+    make_project(here, model, clips=3, options=options)
+    training = Training("--bs", 3)
+    training.check_against_stock()
     training.check_decoding()
 
 
@@ -73,9 +101,19 @@ def test_what_xla_cannot_compile_is_named_with_the_remedy(here):
         training.updater.dry_run(training.steps()[0][0][1])
 
 
-def test_mixed_precision_learns_through_its_overflows(here):
+@pytest.mark.parametrize(
+    "model",
+    [
+        "jasper",
+        *(
+            pytest.param(x, marks=pytest.mark.thorough)
+            for x in ("contextnet", "rnnt", "transformer")
+        ),
+    ],
+)
+def test_mixed_precision_learns_through_its_overflows(here, model):
     adam = {"class_name": "Adam", "config": {"learning_rate": 0.02}}
-    make_project(here, "jasper", clips=2, optimizer_config=adam)
+    make_project(here, model, clips=2, optimizer_config=adam)
     try:
         training = Training("--mxp", "strict")
         (step,) = training.steps()

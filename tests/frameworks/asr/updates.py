@@ -17,6 +17,7 @@ from hvd_rasa.frameworks.asr.fit.updater import Updater
 from hvd_rasa.frameworks.asr.flags import read_flags
 from hvd_rasa.frameworks.asr.project import load_project
 from hvd_rasa.frameworks.asr.step.probe import Probe
+from hvd_rasa.frameworks.asr.step.repeated import optimising_graphs
 from tests.frameworks.asr.projects import FLAGS
 
 
@@ -60,7 +61,8 @@ class Training:
             momentum.assign(tf.zeros(momentum.shape))
         scramble(self.model)
         before = self.model.get_weights()
-        loss = self.updater.update(step, (0, 0))
+        with optimising_graphs(False):  # As in training.
+            loss = self.updater.update(step, (0, 0))
         after = [-np.array(momentum) for momentum in self.model.optimizer.momentums]
         batches = self._global_batches(step_number)
         assert len({np.hstack([x.ravel() for x in y]).tobytes() for y in self._everyones()}) == 1

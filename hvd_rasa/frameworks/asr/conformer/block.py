@@ -14,8 +14,7 @@ from tensorflow_asr.models.layers.convolution import DepthwiseConv1D
 
 from hvd_rasa.frameworks.asr.conformer import layers
 from hvd_rasa.frameworks.asr.conformer.attention import Context, attend
-from hvd_rasa.frameworks.asr.conformer.layers import Dropout, Moments, Pair
-from hvd_rasa.frameworks.asr.conformer.norms import Norm
+from hvd_rasa.frameworks.asr.conformer.layers import Dropout, Moments, Norm, Pair
 
 Weights = Mapping[str, Pair]
 DRAWS = 8  # More than either half makes.
@@ -41,10 +40,8 @@ class Blocks:
         self._first, self._xla = blocks[0], xla
         self._variables = [_variables_of(block, encoder) for block in blocks]
         self._norms = [Norm(block.convm.dw_norm) for block in blocks]
-        self._halves = [
-            tf.function(half, autograph=False, jit_compile=xla)
-            for half in (self._to_norm, self._from_norm)
-        ]
+        traced = tf.function(autograph=False, jit_compile=xla)
+        self._halves = traced(self._to_norm), traced(self._from_norm)
 
     def __call__(
         self, rows: tf.Tensor, context: Context, counts: tf.Tensor, seed: tf.Tensor, training: bool

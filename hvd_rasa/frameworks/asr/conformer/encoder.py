@@ -6,7 +6,6 @@ from typing import ContextManager, NamedTuple, Sequence
 
 import numpy as np
 import tensorflow as tf
-from tensorflow_asr.augmentations.methods.gaussnoise import GaussNoise
 from tensorflow_asr.models.base_model import BaseModel
 from tensorflow_asr.models.encoders.conformer import ConformerEncoder
 from tensorflow_asr.models.layers.positional_encoding import compute_sinusoid_position_encoding
@@ -14,10 +13,8 @@ from tensorflow_asr.models.layers.positional_encoding import compute_sinusoid_po
 from hvd_rasa.frameworks.asr.conformer.attention import Context, distances_for
 from hvd_rasa.frameworks.asr.conformer.block import DRAWS, Blocks, is_standard
 from hvd_rasa.frameworks.asr.conformer.layers import Dropout, dense, masked
-from hvd_rasa.frameworks.asr.conformer.subsampling import Level, Subsampling, is_causal
+from hvd_rasa.frameworks.asr.conformer.subsampling import Level, Subsampling, causal_subsampling
 from hvd_rasa.frameworks.asr.data.corpus import Batch
-from hvd_rasa.frameworks.asr.step.front_end import first_silent_frames, has_stock_front_end
-from hvd_rasa.frameworks.asr.step.stock_parts import is_stock
 from hvd_rasa.util.patching import replaced
 
 _BARRED = -1e9
@@ -37,9 +34,7 @@ def is_supported(model: BaseModel) -> bool:
         return False
     encoder = model.encoder
     return (
-        has_stock_front_end(model)
-        and is_stock(encoder)
-        and is_causal(encoder.conv_subsampling)
+        causal_subsampling(model) is not None
         and len(encoder.conformer_blocks) > 0
         and all(map(is_standard, encoder.conformer_blocks))
     )
@@ -47,32 +42,19 @@ def is_supported(model: BaseModel) -> bool:
 
 class Encoder:
     def __init__(self, model: BaseModel, xla: bool) -> None:
-        self._stock, self._front = model.encoder, model.feature_extraction
-        self._subsampling = Subsampling(self._stock.conv_subsampling)
+        self._stock = model.encoder
+        self._subsampling = Subsampling(self._stock.conv_subsampling, model.feature_extraction)
         self._linear = [weight.value for weight in self._stock.linear.weights]
         self._blocks, self._xla = Blocks(self._stock, xla), xla
 
-    def frames_in(self, samples: int) -> int:
-        """The output frames of a batch that is padded to this many samples."""
-        features = self._front.get_nframes(samples + self._front.padding)
-        return -(-features // self._subsampling.factor)
-
     def plan(self, batch: Batch) -> Frames:
-        front, width = self._front, int(batch.width)
-        features = front.get_nframes(width + front.padding)
-        settled = first_silent_frames(front, batch.audio_lengths)
-        methods = front.augmentations
-        is_noisy = any(isinstance(x, GaussNoise) for x in methods.feature_augmentations)
-        if is_noisy or methods.signal_augmentations:
-            settled = np.full_like(settled, features)
-        levels, places = self._subsampling.plan(settled, features, batch.present)
-        lengths = -(-front.get_nframes(batch.audio_lengths) // self._subsampling.factor)
-        padded, room = self.frames_in(width), self.frames_in(batch.audio.shape[1])
+        levels, places, lengths = self._subsampling.plan(batch)
+        padded, room = places.shape[1], self._subsampling.frames_in(batch.audio.shape[1])
         return Frames(
             levels,
             np.pad(places, [(0, 0), (0, room - padded)], "edge"),
             distances_for(lengths, padded, room),
-            lengths.astype(np.int32),
+            lengths,
             (np.arange(room) < padded).astype(np.float32),
             batch.present.astype(np.float32),
         )
@@ -87,8 +69,7 @@ class Encoder:
             return_states: bool = False,
         ) -> Sequence[tf.Tensor | None]:
             """It takes whole clips, so any state is that of their start."""
-            features = tf.stop_gradient(tf.cast(inputs[0], tf.float32))
-            outputs = self._encode(features, frames, key, training), frames.lengths
+            outputs = self._encode(inputs[0], frames, key, training), frames.lengths
             return (*outputs, None) if return_states else outputs
 
         return replaced(self._stock, "call", call)

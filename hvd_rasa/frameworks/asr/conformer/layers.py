@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from typing import Callable, NamedTuple, Sequence, TypeVar
 
+import keras
 import tensorflow as tf
 
 from hvd_rasa.data_parallel import hashed_draws
+from hvd_rasa.data_parallel.batch_norm import whole_batch_moments
 
 Backward = Callable[..., object]
 Pair = Sequence[tf.Tensor]  # A kernel and a bias, or a scale and a shift.
@@ -147,9 +149,8 @@ def depthwise(values: tf.Tensor, kernel: tf.Tensor, before: int, xla: bool) -> t
         if xla:  # It fuses these into one loop, and its own grouped convolution is slow on a CPU.
             length = values.shape[1]
             return tf.add_n([padded[:, at : at + length] * weights[at] for at in range(taps)])
-        return tf.nn.depthwise_conv2d(padded[:, None], weights[None, ..., None], [1] * 4, "VALID")[
-            :, 0
-        ]
+        given = {"input": padded[:, None], "filter": weights[None, ..., None], "strides": [1] * 4}
+        return tf.raw_ops.DepthwiseConv2dNative(**given, padding="VALID")[:, 0]
 
     @tf.custom_gradient
     def forward(x: tf.Tensor, weights: tf.Tensor) -> tuple[tf.Tensor, Backward]:
@@ -170,3 +171,33 @@ def depthwise(values: tf.Tensor, kernel: tf.Tensor, before: int, xla: bool) -> t
         return convolved(padded, weights), backward
 
     return forward(values, tf.reshape(kernel, [taps, channels]))
+
+
+class Norm:
+    """Stock's batch or layer norm, split so that the allreduce falls between compiled parts."""
+
+    def __init__(self, layer: keras.layers.BatchNormalization | keras.layers.LayerNormalization):
+        self._layer = layer
+        self.is_by_batch = isinstance(layer, keras.layers.BatchNormalization)
+        self._gamma, self._beta, *self._moving = (weight.value for weight in layer.weights)
+
+    def needs_moments(self, training: bool) -> bool:
+        return self.is_by_batch and training and self._layer.trainable
+
+    def weights(self, mine: Moments | None) -> Pair:
+        """The scale and the shift. With this rank's moments, it is a collective."""
+        gamma, beta = map(tf.convert_to_tensor, (self._gamma, self._beta))
+        if not self.is_by_batch:
+            return gamma, beta
+        mean, variance = self._moving if mine is None else whole_batch_moments(*mine)
+        if mine is not None:
+            momentum = self._layer.momentum
+            for moving, new in zip(self._moving, (mean, variance)):
+                moving.assign(moving * momentum + new * (1 - momentum), read_value=False)
+        scale = gamma * tf.math.rsqrt(variance + self._layer.epsilon)
+        return scale, beta - mean * scale
+
+    def apply(self, rows: tf.Tensor, weights: Pair) -> tf.Tensor:
+        if self.is_by_batch:
+            return rescaled(rows, weights)
+        return layer_norm(rows, weights, self._layer.epsilon)

@@ -7,15 +7,30 @@ as often as it occurs, and it gets the gradient of them all.
 
 from __future__ import annotations
 
-from typing import NamedTuple, Sequence
+from typing import Callable, NamedTuple, Sequence
 
 import keras
 import numpy as np
 import tensorflow as tf
+from tensorflow_asr.augmentations.methods.gaussnoise import GaussNoise
+from tensorflow_asr.models.base_model import BaseModel
+from tensorflow_asr.models.layers.feature_extraction import FeatureExtraction
 from tensorflow_asr.models.layers.subsampling import Conv2dSubsampling
 
-from hvd_rasa.frameworks.asr.conformer.layers import Backward, Moments, Pair, dense, moments, swish
-from hvd_rasa.frameworks.asr.conformer.norms import Norm
+from hvd_rasa.frameworks.asr.conformer.layers import (
+    Backward,
+    Moments,
+    Norm,
+    Pair,
+    dense,
+    moments,
+    swish,
+)
+from hvd_rasa.frameworks.asr.data.corpus import Batch
+from hvd_rasa.frameworks.asr.step.front_end import first_silent_frames, has_stock_front_end
+from hvd_rasa.frameworks.asr.step.stock_parts import is_stock
+from hvd_rasa.keras_compat import layers_of
+from hvd_rasa.util.patching import Patch
 
 _PARTS = 8
 
@@ -27,24 +42,41 @@ class Level(NamedTuple):
     counts: np.ndarray  # How many frames of the padded batch each stands for.
 
 
-def is_causal(layer: keras.Layer) -> bool:
-    return type(layer) is Conv2dSubsampling and all(
-        block.layers[0]._padding == "causal" for block in layer.convs
-    )
+class Plan(NamedTuple):
+    levels: Sequence[Level]
+    places: np.ndarray  # For each clip and padded output frame, its row of the last level.
+    lengths: np.ndarray
+
+
+def causal_subsampling(model: BaseModel) -> Conv2dSubsampling | None:
+    """The layer that a stock encoder starts with, if it is of the kind that is computed here."""
+    if not (has_stock_front_end(model) and is_stock(model.encoder)):
+        return None
+    for layer in layers_of(model.encoder):
+        if type(layer) is Conv2dSubsampling:
+            return layer if all(x.layers[0]._padding == "causal" for x in layer.convs) else None
+    return None
 
 
 class Subsampling:
-    def __init__(self, layer: Conv2dSubsampling) -> None:
+    def __init__(self, layer: Conv2dSubsampling, front: FeatureExtraction) -> None:
+        self._layer, self._front = layer, front
         self._convolutions = [_Convolution(block.layers) for block in layer.convs]
-        self.depth, self.factor = len(layer.convs), layer.time_reduction_factor
 
-    def plan(
-        self, settled: np.ndarray, length: int, present: np.ndarray
-    ) -> tuple[list[Level], np.ndarray]:
-        """Also returns, for each clip and padded output frame, its place in the last level.
+    def frames_in(self, samples: int) -> int:
+        """The output frames of a batch that is padded to this many samples."""
+        features = self._front.get_nframes(samples + self._front.padding)
+        return -(-features // self._layer.time_reduction_factor)
 
-        A clip's features are constant from frame `settled` on, and are padded to `length` frames.
-        """
+    def plan(self, batch: Batch) -> Plan:
+        front, present = self._front, batch.present
+        length = front.get_nframes(int(batch.width) + front.padding)
+        # A clip's features are constant from this frame on.
+        settled = first_silent_frames(front, batch.audio_lengths)
+        methods = front.augmentations
+        is_noisy = any(isinstance(x, GaussNoise) for x in methods.feature_augmentations)
+        if is_noisy or methods.signal_augmentations:
+            settled = np.full_like(settled, length)
         places, levels = np.arange(len(settled) * length).reshape(-1, length), []
         for convolution in self._convolutions:
             taps, stride = convolution.kernel_size[0], convolution.strides[0]
@@ -58,10 +90,22 @@ class Subsampling:
             places = np.flatnonzero(times == 0)[:, None] + np.minimum(
                 np.arange(length), settled[:, None]
             )
-        return levels, places
+        lengths = -(-front.get_nframes(batch.audio_lengths) // self._layer.time_reduction_factor)
+        return Plan(levels, places, lengths.astype(np.int32))
+
+    def standing_in(self, plan: Plan) -> Patch:
+        def call(
+            stock: Callable[..., object], inputs: Pair, training: bool = False, **streaming: object
+        ) -> object:
+            if any(streaming.values()):
+                return stock(inputs, training=training, **streaming)
+            return tf.gather(self(inputs[0], plan.levels, training), plan.places), plan.lengths
+
+        return Patch(self._layer, "call", call)
 
     def __call__(self, features: tf.Tensor, levels: Sequence[Level], training: bool) -> tf.Tensor:
         """Returns a row for each frame of the last level."""
+        features = tf.stop_gradient(tf.cast(features, tf.float32))
         values = tf.reshape(features, [-1, *features.shape[2:]])
         for convolution, level in zip(self._convolutions, levels):
             values = convolution(values, level, training)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import math
 from typing import Iterable, NamedTuple, Sequence
 
@@ -116,6 +117,7 @@ class Updater:
             self._add(outcome.gradients, tf.constant(clips), tf.constant(True))
         if not self._has_updated:
             self._has_updated = True
+            gc.enable()
             return_freed_memory()  # What optimising the graphs took.
         return loss
 

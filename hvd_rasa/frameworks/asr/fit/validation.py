@@ -4,15 +4,19 @@ from __future__ import annotations
 
 from collections import Counter
 
+import jiwer
+import numpy as np
 from tensorflow_asr.models.base_model import BaseModel
+from tensorflow_asr.tokenizers import Tokenizer
 
 from hvd_rasa.cluster.ranks import world
 from hvd_rasa.cluster.report import stopwatch
-from hvd_rasa.frameworks.asr.fit.error_rates import count_errors, rates_of
 from hvd_rasa.frameworks.asr.fit.updater import Loss, Step
 from hvd_rasa.frameworks.asr.step.program import Program
 from hvd_rasa.loop.epochs import Logs
 from hvd_rasa.util.console import logger
+
+_MEASURES = {"wer": jiwer.process_words, "cer": jiwer.process_characters}
 
 
 class Validation:
@@ -47,3 +51,20 @@ class Validation:
         self.loss, self._errors = Loss(), Counter()
         rates = {} if any(failures) else rates_of(sum(errors, Counter()))
         return {"loss": Loss().plus(*losses).mean, **rates}
+
+
+def count_errors(tokenizer: Tokenizer, labels: np.ndarray, tokens: np.ndarray) -> Counter[str]:
+    """As in `tensorflow_asr test`, the truth is what the labels spell."""
+    truths, guesses = (tokenizer.detokenize(x).numpy() for x in (labels, tokens))
+    counts: Counter[str] = Counter()
+    for truth, guess in zip(truths, guesses):
+        for name, align in _MEASURES.items() if truth.strip() else ():
+            found = align(truth.decode(), guess.decode())
+            counts[name] += found.substitutions + found.deletions + found.insertions
+            counts[f"{name} length"] += found.hits + found.substitutions + found.deletions
+    return counts
+
+
+def rates_of(counts: Counter[str]) -> dict[str, float]:
+    lengths = {name: counts[f"{name} length"] for name in _MEASURES}
+    return {name: counts[name] / length for name, length in lengths.items() if length}

@@ -14,7 +14,8 @@ from tensorflow_asr.models.base_model import BaseModel
 from tensorflow_asr.models.transducer.base_transducer import Transducer, TransducerJoint
 from tensorflow_asr.schemas import TrainLabel, TrainOutput
 
-from hvd_rasa.frameworks.asr.step.lattice import Paths, first, paths_through, real_nodes
+from hvd_rasa.frameworks.asr.step.losses import Paths, first, paths_through, real_nodes
+from hvd_rasa.frameworks.asr.step.repeated import kept_apart
 from hvd_rasa.frameworks.asr.step.stock_parts import is_stock, keeps_methods
 from hvd_rasa.util.patching import replaced
 
@@ -76,7 +77,7 @@ class FusedJoint:
         self._nodes = max(64, min(logits // vocabulary, most_nodes))
         # Outside XLA, a GPU would have to send the number of likely nodes to the host.
         self._skips_unlikely = on_cpu or xla
-        compiled = tf.function(autograph=False, jit_compile=True) if xla else lambda x: x
+        compiled = tf.function(autograph=False, jit_compile=True) if xla else kept_apart
         self._passes = compiled(self._forward), compiled(self._backward)
 
     def losses(self, targets: TrainLabel, outputs: TrainOutput) -> tf.Tensor:

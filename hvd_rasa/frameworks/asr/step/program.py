@@ -20,13 +20,16 @@ from hvd_rasa.data_parallel.losses.weighting import micro_batch_weight
 from hvd_rasa.data_parallel.randomness import Draws, key_of
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.frameworks.asr.conformer.encoder import Encoder, Frames, is_supported
+from hvd_rasa.frameworks.asr.conformer.subsampling import Plan, Subsampling, causal_subsampling
 from hvd_rasa.frameworks.asr.data.corpus import Batch
 from hvd_rasa.frameworks.asr.step import front_end
+from hvd_rasa.frameworks.asr.step.convolutions import by_spectra, is_long
 from hvd_rasa.frameworks.asr.step.joint import FusedJoint, can_fuse, deferring_logits
-from hvd_rasa.frameworks.asr.step.losses import clip_losses
-from hvd_rasa.frameworks.asr.step.penalties import penalties_of
-from hvd_rasa.frameworks.asr.step.prediction import plain_lstms, with_inputs_at_once
-from hvd_rasa.keras_compat import WEIGHT_PENALTIES
+from hvd_rasa.frameworks.asr.step.losses import clip_losses, penalties_of
+from hvd_rasa.frameworks.asr.step.recurrent import RECURRENT, recurring
+from hvd_rasa.frameworks.asr.step.repeated import KINDS, optimising_graphs, tracing_once
+from hvd_rasa.frameworks.asr.step.stock_parts import is_stock
+from hvd_rasa.keras_compat import WEIGHT_PENALTIES, layers_of
 from hvd_rasa.util.patching import installed, replaced
 
 _ANY_KEY = key_of(0)
@@ -36,7 +39,7 @@ class Inputs(NamedTuple):
     batch: Batch
     key: np.ndarray
     sound: front_end.Sound | None
-    frames: Frames | None
+    frames: Frames | Plan | None
 
 
 class Outcome(NamedTuple):
@@ -57,8 +60,13 @@ class Program:
         self.is_one_program = xla and not self._encoder
         self._joint = FusedJoint(model.joint_net, on_cpu, xla) if can_fuse(model) else None
         self._losses = clip_losses(model.tfasr_loss, on_cpu and not self.is_one_program)
-        # A GPU has cuDNN for these.
-        self._lstms = plain_lstms(model.predict_net) if self._joint and on_cpu and not xla else []
+        layer = None if self._encoder or xla else causal_subsampling(model)
+        self._subsampling = layer and Subsampling(layer, model.feature_extraction)
+        names = ["predict_net"] if self._encoder else ["predict_net", "encoder"]
+        parts = [getattr(model, name) for name in names if hasattr(model, name)]
+        # The layers that may get a stand-in. A GPU has cuDNN for what those do.
+        stock = [part for part in parts if on_cpu and not xla and is_stock(part)]
+        self._layers = [layer for part in stock for layer in layers_of(part)]
         self._skips_silence = (
             front_end.has_stock_front_end(model)
             and not model.feature_extraction.augmentations.signal_augmentations
@@ -82,16 +90,18 @@ class Program:
     def decode(self, batch: Batch) -> np.ndarray:
         """The tokens of the model's own greedy search."""
         inputs = self.inputs_for(batch)
-        if not self._decoder:
-            function = tf.function(self._decode, autograph=False)
-            self._decoder = function.get_concrete_function(self._signature(inputs))
-        return self._decoder(inputs).numpy()
+        with optimising_graphs(True):
+            if not self._decoder:
+                function = tf.function(self._decode, autograph=False)
+                self._decoder = function.get_concrete_function(self._signature(inputs))
+            return self._decoder(inputs).numpy()
 
     def inputs_for(self, batch: Batch, key: np.ndarray = _ANY_KEY) -> Inputs:
         front, sound = self._model.feature_extraction, None
         if self._skips_silence:
             sound = front_end.sound_in(front, batch.audio_lengths, int(batch.width))
-        inputs = Inputs(batch, key, sound, self._encoder.plan(batch) if self._encoder else None)
+        planner = self._encoder or self._subsampling
+        inputs = Inputs(batch, key, sound, planner.plan(batch) if planner else None)
         return tf.nest.map_structure(lambda x: x if x is None else tf.constant(x), inputs)
 
     def function_for(self, inputs: Inputs) -> tf.types.experimental.ConcreteFunction:
@@ -99,7 +109,8 @@ class Program:
         if shapes not in self._traced:
             # AutoGraph is off, as it is in stock TensorFlowASR.
             function = tf.function(self.step, autograph=False, jit_compile=self.is_one_program)
-            self._traced[shapes] = function.get_concrete_function(self._signature(inputs))
+            with optimising_graphs(True):
+                self._traced[shapes] = function.get_concrete_function(self._signature(inputs))
         return self._traced[shapes]
 
     def step(self, inputs: Inputs) -> Outcome:
@@ -118,7 +129,7 @@ class Program:
                 scaled = model.optimizer.scale_loss(outcome.loss)
             sparse = tape.gradient(scaled, model.trainable_weights)
         gradients = [None if x is None else tf.convert_to_tensor(x) for x in sparse]
-        total = tf.add_n([tf.reduce_sum(x) for x in gradients if x is not None])
+        total = tf.add_n([tf.nn.l2_loss(x) for x in gradients if x is not None])
         return outcome._replace(gradient_is_finite=tf.math.is_finite(total), gradients=gradients)
 
     def _signature(self, inputs: Inputs) -> Inputs:
@@ -156,7 +167,6 @@ class Program:
             stack.enter_context(replaced(model, WEIGHT_PENALTIES, lambda: penalties_of(model)))
             if self._joint:
                 stack.enter_context(deferring_logits(model.joint_net))
-                stack.enter_context(with_inputs_at_once(self._lstms))
             outputs = model(inputs, training=self._training)
             targets = TrainLabel(batch.labels, batch.label_lengths)
             loss = model.tfasr_compute_loss(inputs, targets, outputs, training=self._training)
@@ -176,12 +186,16 @@ class Program:
 
     @contextlib.contextmanager
     def _encoding(self, inputs: Inputs) -> Iterator[None]:
-        """Has the model's front end and encoder work by the plans in `inputs`."""
-        with contextlib.ExitStack() as stack:
-            if inputs.sound:
-                patch = front_end.skipping_silence(self._model.feature_extraction, inputs.sound)
-                stack.enter_context(installed([patch]))
-            if self._encoder and inputs.frames:
+        """Has faster equivalents stand in for stock's layers, by the plans in `inputs`."""
+        patches = [recurring(x) for x in self._layers if type(x) in RECURRENT]
+        patches += [by_spectra(x) for x in self._layers if is_long(x)]
+        patches += tracing_once([x for x in self._layers if type(x) in KINDS])
+        if inputs.sound:
+            patches.append(front_end.skipping_silence(self._model.feature_extraction, inputs.sound))
+        if self._subsampling and isinstance(inputs.frames, Plan):
+            patches.append(self._subsampling.standing_in(inputs.frames))
+        with installed(patches), contextlib.ExitStack() as stack:
+            if self._encoder and isinstance(inputs.frames, Frames):
                 stack.enter_context(self._encoder.standing_in(inputs.frames, inputs.key))
             yield
 
