@@ -61,7 +61,7 @@ class Lockstep:
 
     def allgather(self, doing: str, value: Any) -> list[Any]:
         self.barrier(doing)
-        return self._group.allgather(value)
+        return self.comm.allgather(value) if self.size > 1 else [value]
 
     def broadcast(self, doing: str, value: Any, root: int = 0) -> Any:
         self.barrier(doing)

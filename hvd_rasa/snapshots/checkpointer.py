@@ -39,16 +39,20 @@ class Checkpointer:
         every_seconds: float | None = None,
         name: str = "",
         also_when: Callable[[], bool] = bool,
+        delay: float = 0.0,
     ) -> None:
         """Only one rank has `save`, and it speaks. All have `resumed`, if there is one.
 
-        With neither `every_seconds` nor the setting, slow snapshots are taken less often.
+        With neither `every_seconds` nor the setting, slow snapshots are taken less often. Where
+        steps are short, a `delay` of some seconds spares most of them the ranks' agreement.
         """
         self.resumed = resumed
         self._ranks, self._state, self._save, self._name = ranks, state, save, name
         self._also_when = also_when
         self._interval = every_seconds or current_job().settings.snapshot_seconds
         self._next = time.monotonic() + (self._interval or SECONDS)
+        self._delay = min(delay, self._interval or SECONDS)
+        self._last_asked, self._calls, self._calls_between = time.monotonic(), 0, 0
         self.callbacks = CallbackState([])
 
     def begin_training(self, callbacks: Sequence[keras.callbacks.Callback]) -> None:
@@ -69,13 +73,16 @@ class Checkpointer:
 
         After a signal it does not return. `step` is the largest that any rank gives.
         """
-        stopper = current_job().stopper
-        is_due = now or self._also_when() or time.monotonic() >= self._next
-        mine = (is_due, bool(stopper.signal), veto, step)
+        self._calls += 1
+        if self._calls < self._calls_between and not now:
+            return
+        stopper, asked = current_job().stopper, time.monotonic()
+        is_due = now or self._also_when() or asked >= self._next
+        mine = (is_due, bool(stopper.signal), veto, step, (asked - self._last_asked) / self._calls)
         with stopwatch.phase("waiting"):
-            due, stopping, vetoed, step = map(
-                max, zip(*self._ranks.allgather("timing snapshots", mine))
-            )
+            everyones = self._ranks.allgather("timing snapshots", mine)
+        due, stopping, vetoed, step, pace = map(max, zip(*everyones))
+        self._last_asked, self._calls, self._calls_between = asked, 0, int(self._delay / pace)
         if vetoed or not (due or stopping):
             return
         start = time.monotonic()

@@ -6,6 +6,7 @@ import tarfile
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import yaml
 
 from tests.ranks import CHECKOUT, run
@@ -83,6 +84,16 @@ def weights_in(archive):
             ]
             found[index.parent.name] = {name: reader.get_tensor(name) for name in names}
     return found
+
+
+def assert_same_up_to_rounding(archive, other):
+    """Adam moves a weight by a whole step even if its gradient is only a rounding error."""
+    expected, found = weights_in(archive), weights_in(other)
+    assert found.keys() == expected.keys() and expected
+    for component, tensors in expected.items():
+        assert found[component].keys() == tensors.keys()
+        for name in (name for name in tensors if "_tf_layers" in name or "optimizer" in name):
+            assert np.quantile(np.abs(found[component][name] - tensors[name]), 0.9) < 1e-5, name
 
 
 def updates_in(archive):

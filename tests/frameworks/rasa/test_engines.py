@@ -22,6 +22,7 @@ from hvd_rasa.util.patching import Patch, installed
 from tests import soak
 from tests.frameworks.rasa.projects import (
     add_examples,
+    assert_same_up_to_rounding,
     bare_diet,
     diet,
     make_project,
@@ -30,7 +31,6 @@ from tests.frameworks.rasa.projects import (
     ted,
     train,
     updates_in,
-    weights_in,
 )
 from tests.frameworks.rasa.test_gradients import WHOLE_DIALOGUES
 from tests.ranks import horovodrun, mpirun
@@ -69,11 +69,7 @@ def test_a_run_goes_on_under_another_engine_over_horovod(tmp_path, engines):
     assert "ALLREDUCE" in timeline.read_text()
     for figure in ("t_loss", "e_f1"):
         assert last(figure, second) == pytest.approx(last(figure, first), rel=5e-3)
-    (expected,), (found,) = (weights_in(run.archive).values() for run in (first, second))
-    assert found.keys() == expected.keys()
-    # Adam moves a weight by a whole step even if its gradient is only a rounding error.
-    for name in (name for name in expected if "_tf_layers" in name or "optimizer" in name):
-        assert np.quantile(np.abs(found[name] - expected[name]), 0.9) < 1e-5, name
+    assert_same_up_to_rounding(first.archive, second.archive)
 
 
 @pytest.mark.parametrize("engine", ["native", "graph", pytest.param("xla", marks=thorough)])

@@ -117,7 +117,8 @@ CASES = [
 ]
 
 
-def run_project(folder, project, cases):
+def with_all_models(folder, project):
+    """Makes the project, and returns each model's name in Rasa's graph."""
     configs = {model: config for model, (config, _) in MODELS[project].items()}
     policies = {model: x for model, x in configs.items() if "Policy" in x["name"]}
     components = {model: x for model, x in configs.items() if model not in policies}
@@ -129,8 +130,11 @@ def run_project(folder, project, cases):
         DATA[project],
     )
     numbered = [*enumerate(components, len(FEATURISERS) + len(vectors)), *enumerate(policies)]
-    names = {model: f"{configs[model]['name']}{number}" for number, model in numbered}
-    engines = {}
+    return {model: f"{configs[model]['name']}{number}" for number, model in numbered}
+
+
+def run_project(folder, project, cases):
+    names, engines = with_all_models(folder, project), {}
     for _, model, engine in (x for x in cases if x[0] == project and x[2] != "native"):
         engines.setdefault(names[model], []).append(engine)
     is_thorough = any(engine not in MODELS[x][model][1] + ["native"] for x, model, engine in cases)

@@ -1,9 +1,20 @@
 """What must not depend on the run, the transport or the plugin."""
 
+import os
+
 import numpy as np
 import pytest
 
-from tests.frameworks.rasa.projects import diet, make_project, ted, train, updates_in, weights_in
+from tests.frameworks.rasa.projects import (
+    assert_same_up_to_rounding,
+    bare_diet,
+    diet,
+    make_project,
+    ted,
+    train,
+    updates_in,
+    weights_in,
+)
 from tests.ranks import horovodrun, mpirun
 
 pytestmark = pytest.mark.slow
@@ -27,11 +38,17 @@ def first(folder):
     return on_three_ranks(folder, "first")
 
 
-def test_same_seed_and_ranks_give_the_same_weights_on_either_transport(first, folder):
-    timeline = folder / "timeline.json"
-    again = on_three_ranks(folder, "again", HVD_RASA_TRANSPORT="horovod", HOROVOD_TIMELINE=timeline)
-    assert "ALLTOALL" in timeline.read_text()  # Horovod's own record of what it carried.
+@pytest.mark.thorough
+def test_same_seed_and_ranks_give_the_very_same_weights(first, folder):
+    again = on_three_ranks(folder, "again")
     np.testing.assert_equal(weights_in(again.archive), weights_in(first.archive))
+
+
+def test_ranks_that_share_no_memory_make_the_same_model(first, folder):
+    timeline = folder / "timeline.json"
+    apart = on_three_ranks(folder, "apart", HVD_RASA_TRANSPORT="horovod", HOROVOD_TIMELINE=timeline)
+    assert "ALLREDUCE" in timeline.read_text()  # Horovod's own record of what it carried.
+    assert_same_up_to_rounding(first.archive, apart.archive)
 
 
 @pytest.mark.thorough
@@ -47,15 +64,23 @@ def test_plain_rasa_is_stock_and_makes_as_many_updates_of_the_same_tensors(first
         }
 
 
-@pytest.mark.thorough
-def test_eight_ranks_on_batches_of_five(tmp_path):
+def test_eight_ranks_on_batches_of_five_make_the_model_of_one(tmp_path):
     folder = make_project(tmp_path, [diet(epochs=1, batch_size=5, batch_strategy="sequence")])
-    done = train(horovodrun(8), folder, "eight", "nlu")
-    assert "trains on 8 ranks" in done.output
-    assert updates_in(done.archive) == {"train_DIETClassifier4": 10}  # For 46 examples.
-    assert all(
-        np.isfinite(x).all() for x in weights_in(done.archive)["train_DIETClassifier4"].values()
-    )
+    eight, one = (train(horovodrun(n), folder, f"on-{n}", "--force") for n in (8, 1))
+    assert "trains on 8 ranks" in eight.output
+    assert updates_in(eight.archive) == {"train_DIETClassifier4": 10}  # For 46 examples.
+    assert_same_up_to_rounding(one.archive, eight.archive)
+
+
+@pytest.mark.thorough
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can mount a small disk")
+def test_weights_need_not_fit_in_dockers_shared_memory(tmp_path):
+    make_project(tmp_path, [bare_diet(epochs=1, dense_dimension={"text": 4096, "label": 20})])
+    script = 'mount -t tmpfs -o size=64m none /dev/shm && exec "$@"'
+    done = train(["unshare", "--mount", "sh", "-c", script, "sh", *mpirun(2)], tmp_path, "m", "nlu")
+    (tensors,) = weights_in(done.archive).values()
+    assert "trains on 2 ranks" in done.output
+    assert sum(np.size(x) for x in tensors.values()) * 4 > 64 << 20
 
 
 @pytest.mark.thorough

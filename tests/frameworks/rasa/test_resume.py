@@ -2,12 +2,14 @@
 
 import os
 import re
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from tests import soak
 from tests.frameworks.rasa.projects import (
+    assert_same_up_to_rounding,
     bare_diet,
     diet,
     make_project,
@@ -29,6 +31,14 @@ def test_a_killed_run_ends_with_the_same_weights(tmp_path, monkeypatch):
     ((done, difference),) = soak.soak(soak.Rasa(), tmp_path, 1)
     assert difference <= 1e-6
     assert re.search(r"Resuming from epoch \d, step \d+ of", done.output), done.output
+
+
+def test_a_job_that_resumes_on_fewer_ranks_goes_on_as_it_would_have(tmp_path):
+    whole, stopped = (make_project(tmp_path / x, [diet(epochs=3)]) for x in ("whole", "stopped"))
+    soak.interrupt(SimpleNamespace(command=["rasa", "train", "nlu"]), stopped, 6, rank=1)
+    expected, found = train(mpirun(2), whole, "m", "nlu"), train(mpirun(1), stopped, "m", "nlu")
+    assert "Resuming from epoch" in found.output
+    assert_same_up_to_rounding(expected.archive, found.archive)
 
 
 @pytest.mark.thorough

@@ -85,7 +85,9 @@ def train(
         checkpointer = None
         if task.saves:
             save = model and functools.partial(snapshot_service.save, task.name)
-            checkpointer = Checkpointer(ranks, trainer, save, task.resume, name=task.name)
+            checkpointer = Checkpointer(
+                ranks, trainer, save, task.resume, name=task.name, delay=0.2
+            )
         progress = model and training_progress(task.name)
         with current_job().stopper.with_unsaved_work() if task.saves else contextlib.nullcontext():
             EpochLoop(ranks, trainer, hooks, range(task.epochs), progress, checkpointer).run()
