@@ -179,18 +179,19 @@ def _route(optimizer: keras.optimizers.Optimizer, synchroniser: Synchroniser) ->
         apply([pair[0] for pair in pairs], [pair[1] for pair in pairs], weight=weight)
         return tf.no_op() if synchroniser.updating else optimizer.iterations
 
-    @unconverted
-    def end_epoch() -> None:
-        flush([synchroniser])
-        if Sharding.latest and synchroniser.is_worldwide and tf.executing_eagerly():
-            compare_orders()
-
+    # Snapshots know an optimizer by its attributes, and so hold these functions' names.
     attach(optimizer, "apply", apply)
     attach(optimizer, "apply_summed", lambda gradient: synchroniser.apply_summed(gradient))
     attach(optimizer, "apply_gradients", apply_gradients)
-    attach(optimizer, "flush", end_epoch)
+    attach(optimizer, "flush", unconverted(lambda: _end_epoch(synchroniser)))
     if synchroniser.is_worldwide and not keras_compat.KERAS_3:
         _reduce_in_compute_gradients(optimizer, synchroniser)
+
+
+def _end_epoch(synchroniser: Synchroniser) -> None:
+    flush([synchroniser])
+    if Sharding.latest and synchroniser.is_worldwide and tf.executing_eagerly():
+        compare_orders()
 
 
 def _require_one_meaning(synchroniser: Synchroniser) -> None:

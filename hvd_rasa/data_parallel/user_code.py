@@ -33,6 +33,8 @@ _COMPONENTS = (
 )
 # Keras numbers its layers' names, and makes its functions when they are first used.
 _PASSING = ("name", "names", "_function", "built", "stop_training", "_step")
+# A distributed optimizer's methods that stored snapshots do not know it by.
+_UNDESCRIBED = ("apply_summed", "compute_gradients", "minimize")
 # Anything larger is data and no setting.
 _MOST_MEMBERS, _MOST_ELEMENTS = 1000, 1_000_000
 
@@ -158,6 +160,8 @@ def _attributes(thing: object) -> Iterator[object]:
                 wanted.update(names_in(inspect.unwrap(method)))
     for name, value in getattr(thing, "__dict__", {}).items():
         is_public = not (name.startswith("_") or name.endswith(_PASSING))
+        if name in _UNDESCRIBED and not is_users(value):
+            continue
         if is_public or (name in wanted and name != "name"):
             yield value
 

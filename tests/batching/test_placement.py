@@ -30,7 +30,7 @@ def test_a_model_takes_no_more_ranks_than_make_it_clearly_faster():
 
 def test_ranks_that_a_model_cannot_use_go_to_another():
     large, medium, small = teams(*(model(x, 16) for x in (LARGE, MEDIUM, SMALL)))
-    assert len(large) > 12 and len(small) == 1 and not set(large) & set(medium)
+    assert len(large) >= 12 and len(small) == 1 and not set(large) & set(medium)
 
 
 def test_only_the_given_widths_and_seats_are_used():

@@ -254,7 +254,7 @@ def test_a_gpu_that_tensorflow_cannot_use_gives_one_warning_and_the_cpu():
 
 def test_a_plan_divides_the_node_as_its_ranks_would():
     alone = Device("a", 16, 64 << 30)
-    assert as_if_shared(alone, [], 8) == [Device("a", 2, 8 << 30)] * 8
+    assert as_if_shared(alone, [], 8) == [Device("a", 2, 8 << 30, node_cores=8)] * 8
     cards = [Gpu(str(number), f"GPU-{number}", f"GPU-{number}") for number in range(2)]
     shared = as_if_shared(Device("a", 16, 64 << 30, "0", "GPU-0"), cards, 4)
     assert [(x.gpu, x.memory >> 30) for x in shared] == [("0", 32), ("1", 32)] * 2
