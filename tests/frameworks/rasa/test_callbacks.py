@@ -62,12 +62,15 @@ def test_the_rate_and_the_callbacks_go_on_as_if_never_stopped(whole, stopped, tm
 def test_a_run_goes_on_with_another_number_of_ranks(whole, stopped, tmp_path):
     done = again(stopped, tmp_path, ranks=3)
     assert "Resuming from epoch 9, step 3" in done.output and "trains on 3 ranks" in done.output
-    assert last_loss(done) == pytest.approx(last_loss(whole), rel=0.5)
+    assert last_loss(done) == pytest.approx(last_loss(whole), rel=0.01)
 
 
 def test_an_edited_loss_starts_afresh_and_the_old_snapshots_are_named(stopped, tmp_path):
     done = again(stopped, tmp_path, ranks=1, edit=("text_features - 1", "text_features + 1"))
-    assert "starts afresh: its code changed" in done.output and "Resuming" not in done.output
+    assert (
+        "starts afresh: its code and module changed" in done.output
+        and "Resuming" not in done.output
+    )
     assert re.search(r"snapshots still holds 2 snapshots of other runs \([\d.]+ MiB\)", done.output)
     # Rasa's own cache must not hide a further edit either.
     code = tmp_path / "components.py"

@@ -193,6 +193,7 @@ def test_with_dropout_the_updates_are_those_of_one_rank(updates, project, model,
 
 
 def test_scale_loss_was_at_work_in_the_trained_states(updates):
-    for model in (next(iter(MODELS["nlu"])), "ResponseSelector", "TED", "UnexpecTEDIntentPolicy"):
+    policies = "TED on whole dialogues of unequal length", "UnexpecTEDIntentPolicy"
+    for model in (next(iter(MODELS["nlu"])), "ResponseSelector", *policies):
         rows, _ = updates("nlu", model, "native")
         assert {row["scaled"] for row in rows if row["state"] == "trained"} == {True}

@@ -80,7 +80,9 @@ def test_features_are_stocks_and_encoded_again_only_for_new_texts_or_another_mod
         done = train(launcher, folder, name, "nlu", FEATURES=name, **settings, **variables)
         return done.output, np.load(folder / f"{name}.npy")
 
-    output, _ = features(mpirun(3), "first", [svm, bare_diet()], WAIT_FOR_HELP=1)
+    output, _ = features(
+        mpirun(3), "first", [svm, bare_diet()], WAIT_FOR_HELP=1, HVD_RASA_PLACEMENT="auto"
+    )
     (count,) = re.findall(r"encodes (\d+) texts of \1", output)
     assert "SklearnIntentClassifier3 trains on rank 0, beside others" in output
     assert re.search("DIETClassifier4 trains on ranks? [12]", output)

@@ -1,7 +1,6 @@
 """Snapshots that 99ba99c (`first`) and e2e8376 (`second`) wrote resume, if the job is the same."""
 
 import json
-import re
 import shutil
 
 import numpy as np
@@ -40,15 +39,16 @@ def test_the_first_resumes_and_the_report_has_its_fields(tmp_path):
     done = train(mpirun(2), tmp_path, "model", "nlu", HVD_RASA_REPORT="out/report.json")
     assert "Resuming from epoch 150, step 2 of DIETClassifier2" in done.output
     assert list(updates_in(done.archive).values()) == [400]
-    # What the first release went on to log from this snapshot.
-    loss = float(re.search(r"200/200.* t_loss=([\d.]+)", done.output)[1])
-    assert loss == pytest.approx(0.724, abs=0.02)
     assert not (tmp_path / ".rasa/snapshots").exists()
     old, new = (
         json.loads(x.read_text())
         for x in (FILES / "first/report.json", tmp_path / "out/report.json")
     )
     assert new["version"] == old["version"] and set(fields(new)) >= set(fields(old))
+    # What e2e8376 logged from this snapshot. Its random draws after the first epoch were others.
+    logs = new["ranks"][0]["components"]["DIETClassifier2"]["epoch_logs"]
+    assert logs[0]["t_loss"] == pytest.approx(0.1804, abs=1e-4)
+    assert np.mean([each["t_loss"] for each in logs]) == pytest.approx(0.36, abs=0.1)
 
 
 def test_the_second_resumes_and_removes_only_its_snapshots(tmp_path):

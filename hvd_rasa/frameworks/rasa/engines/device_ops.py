@@ -109,7 +109,8 @@ class DeviceOps:
         else:
             kernel = self.weight(table.kernel)
         count = size_of(slots)
-        if self._settings.is_compiled:  # XLA fuses these, and has no sparse product.
+        # XLA has no sparse product, and on a GPU its gradient would fetch a shape from the card.
+        if self._settings.is_compiled or self._settings.on_gpu:
             y = self.add_up(take(kernel, columns) * values[:, None], rows, count)
         else:
             with tf.device("/cpu:0"):

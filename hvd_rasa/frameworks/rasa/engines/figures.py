@@ -32,15 +32,15 @@ def count_tags(xp: Any, name: str, true: Array, found: Array) -> Figures:
 
 
 def logs_of(model: RasaModel, sums: Sums) -> dict[str, float]:
-    """What stock's `train_step` would return."""
-    logs = {}
+    """What stock's `train_step` would return. If every step was skipped, there is no figure."""
+    logs, of_nothing = {}, 0.0 if sums.get("t_loss", (0, 0))[1] else math.nan
     for metric in (x for x in model.metrics if x.name in model.metrics_to_log):
         if (
             isinstance(metric, keras.metrics.Mean)
             and type(metric).result is keras.metrics.Mean.result
         ):
             total, count = sums.get(metric.name, (0, 0))
-            logs[metric.name] = float(total / count) if count else 0.0
+            logs[metric.name] = float(total / count) if count else of_nothing
             continue
         ends = np.cumsum([math.prod(x.shape) for x in metric.variables])
         for variable, values in zip(

@@ -110,7 +110,7 @@ def estimate(
                 table_weights += matrices.width * width
                 in_use += min(matrices.width, share * entries / 6) * width  # Most entries repeat.
                 inputs += _INPUT_LAYER * width
-                packed += (_SPARSE_ENTRY + width * (engine == "xla")) * entries / data.lengths.sum()
+                packed += (_SPARSE_ENTRY + width * on_device) * entries / data.lengths.sum()
             else:
                 packed += _INPUT_LAYER * matrices.width
                 padded += 2 * matrices.width * on_device

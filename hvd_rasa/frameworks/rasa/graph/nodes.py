@@ -143,7 +143,7 @@ class Node:
         reads = {}
         if self._reads:
             reads = {f"input {name}": state for name, state in self._reads.found.items()}
-            reads["code or its tables"] = self.run.keys.parts[self.full_name]["its code"]
+            reads["module"] = self.run.keys.parts[self.full_name]["its code"]
         with unwatched():
             self._submit(replace(request, reads=reads))
 
