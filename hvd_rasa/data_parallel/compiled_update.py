@@ -39,8 +39,9 @@ class CompiledUpdate:
             return tf.function(function, signature, autograph=False, jit_compile=jit_compile)
 
         def from_packed(unpack: Callable[..., Sequence[tf.Tensor]]) -> Callable[..., None]:
-            def update(*packed: tf.Tensor) -> None:
-                self._from_mean(layout.join(unpack(*packed)))
+            def update(vector: tf.Tensor, *arguments: tf.Tensor) -> None:
+                mean = layout.join(unpack(vector, *arguments))
+                self._update(mean, tf.constant(True), {}, checked=vector)
 
             return tf.function(update, autograph=False, jit_compile=jit_compile)
 
@@ -55,8 +56,15 @@ class CompiledUpdate:
         """The arguments are those of `Sums`."""
         self._update(gradient / weight, weight > 0, dict(enumerate(tf.unstack(uses > 0))))
 
-    def _update(self, mean: tf.Tensor, is_due: tf.Tensor, used: Mapping[int, tf.Tensor]) -> None:
-        finite = tf.reduce_all(tf.math.is_finite(mean))
+    def _update(
+        self,
+        mean: tf.Tensor,
+        is_due: tf.Tensor,
+        used: Mapping[int, tf.Tensor],
+        checked: tf.Tensor | None = None,
+    ) -> None:
+        """`checked` is a shorter vector with the same numbers as `mean`, apart from zeros."""
+        finite = tf.reduce_all(tf.math.is_finite(mean if checked is None else checked))
         accepted = tf.constant(True) if self._plain.scales_loss else finite
 
         def apply() -> None:

@@ -75,6 +75,8 @@ class Cutter:
             node.input[:] = [*inputs, *(f"^{x.name}" for x in earlier if x in operations)]
             if "_class" in node.attr:  # It may name an operation that is left out.
                 del node.attr["_class"]
+            if _finds_shape(operation):
+                node.device = "/device:CPU:0"
         captured = {x.name: self._captured[x.name] for x in outside if x.name in self._captured}
         names = list(dict.fromkeys(x.name for x in fetches if x.op in operations))
         return Subgraph(graph, self.feeds(operations), captured, names)
@@ -107,6 +109,12 @@ class Subgraph:
     def __call__(self, values: Values) -> dict[str, tf.Tensor]:
         results = call_on_tensors(self.function, [values[name] for name in self.feeds])
         return dict(zip(self._fetches, results))
+
+
+def _finds_shape(operation: tf.Operation) -> bool:
+    """Gradients work out shapes with these. A GPU would have to stop and send each result back."""
+    may_do = operation.type in ("DynamicStitch", "GatherV2", "Prod")
+    return may_do and operation.outputs[0].dtype == tf.int32
 
 
 def _zeros_like(graph: tf.compat.v1.GraphDef, tensor: tf.Tensor) -> str:

@@ -22,9 +22,9 @@ def with_slopes(tagging, likelihood):
     with tf.GradientTape() as tape:
         tape.watch(inputs)
         found = likelihood()
-    weights = tf.range(1.0, len(found) + 1)
+    weights = tf.range(1.0, found.shape[0] + 1)
     slopes = tape.gradient(found, inputs, weights, unconnected_gradients="zero")
-    return [tf.convert_to_tensor(x).numpy() for x in (found, *slopes)]
+    return [tf.convert_to_tensor(x) for x in (found, *slopes)]
 
 
 def assert_as_stock(ours, tagging, lengths, tolerance):
@@ -35,11 +35,13 @@ def assert_as_stock(ours, tagging, lengths, tolerance):
 
 
 @pytest.mark.parametrize("unroll", [False, True])
-@pytest.mark.parametrize("spread", [0.1, 10])
+@pytest.mark.parametrize("spread", [0.1, 14])
 @pytest.mark.parametrize("lengths", [[1, 1], [7, 0, 1, 2, 4]])
 def test_likelihood_and_gradients_on_a_device(lengths, spread, unroll):
     tagging = problem(lengths, spread)
-    ours = with_slopes(tagging, lambda: device_crf.log_likelihood(tagging, unroll))
+    ours = tf.function(jit_compile=unroll, autograph=False)(
+        lambda: with_slopes(tagging, lambda: device_crf.log_likelihood(tagging, unroll))
+    )()
     assert_as_stock(ours, tagging, lengths, 2e-4)
 
 

@@ -38,7 +38,7 @@ from hvd_rasa.frameworks.rasa.engines.program import Call, Program, Traced
 from hvd_rasa.frameworks.rasa.engines.written_model import WrittenModel
 from hvd_rasa.frameworks.rasa.fit.task import Task
 from hvd_rasa.frameworks.rasa.models.inputs import Step
-from hvd_rasa.keras_compat import build_optimizer, layers_of
+from hvd_rasa.keras_compat import adam_moments, build_optimizer, layers_of
 
 _REPORT_EVERY = 64  # Steps between two looks at the device's count of skipped updates.
 _STEPS_IN_A_CALL = 5  # On one device. Three such calls lie between two steps that decode tags.
@@ -139,7 +139,11 @@ class DeviceEngine:
             assign_by_name(state, self._ranks.broadcast("broadcasting", values, self._root))
         for layer in layers_of(self.model):  # Stock does so in every forward pass.
             if getattr(layer, "kernel_mask", None) is not None:
-                layer.kernel.assign(layer.kernel * layer.kernel_mask)
+                masked = [layer.kernel]
+                if self._task.adam and layer.trainable:  # Stock's would move the masked weights.
+                    masked.append(adam_moments(self.model.optimizer, layer.kernel)[0])
+                for variable in masked:
+                    variable.assign(variable * layer.kernel_mask)
 
     def write_back(self) -> None:
         """The model holds its weights all along, but must not be saved with a scaled rate."""
@@ -199,10 +203,14 @@ class DeviceEngine:
         """Adds the regulariser's gradient, as stock does: only where the loss's own is positive."""
         with tf.GradientTape() as tape:
             penalty = tf.math.add_n(self.model.losses)
+        slopes, zero = tape.gradient(penalty, list(variables)), 0.0
+        if isinstance(self.source, WrittenModel):
+            penalty = self.source.penalty()
+            zero = tf.minimum(penalty, 0)  # XLA copies the weights unless their update needs this.
         self._penalty.assign_add(penalty)
         return [
-            gradient if slope is None else gradient + tf.where(gradient > 0, slope, 0.0)
-            for gradient, slope in zip(gradients, tape.gradient(penalty, list(variables)))
+            gradient if slope is None else gradient + tf.where(gradient > zero, slope, 0.0)
+            for gradient, slope in zip(gradients, slopes)
         ]
 
     def _scale_rate(self, scale: float) -> None:

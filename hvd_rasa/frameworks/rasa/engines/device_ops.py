@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from hvd_rasa.frameworks.rasa.engines import device_crf
 from hvd_rasa.frameworks.rasa.engines.device_crf import Tagging
-from hvd_rasa.frameworks.rasa.engines.weights import Weights
+from hvd_rasa.frameworks.rasa.engines.weights import Source, Weights
 from hvd_rasa.frameworks.rasa.models.inputs import Queries, Sequences
 from hvd_rasa.frameworks.rasa.models.ops import (
     Attention,
@@ -61,6 +61,7 @@ class Settings(NamedTuple):
     is_compiled: bool
     on_gpu: bool
     in_bfloat16: bool
+    stays_masked: bool = False  # Whether nothing but their gradient changes the masked kernels.
 
 
 class DeviceOps:
@@ -75,12 +76,8 @@ class DeviceOps:
         self.slopes: list[tuple[tf.Tensor, tf.Tensor]] = []  # Of the loss, by each of its inputs.
 
     def weight(self, row: Weight) -> tf.Tensor:
-        """Stock overwrites a kernel with its masked self. Masking a copy masks the gradient too."""
         if row not in self._values:
-            parts = [
-                x.variable if x.mask is None else x.variable * x.mask
-                for x in self._weights.sources[row]
-            ]
+            parts = list(map(self._masked, self._weights.sources[row]))
             self._values[row] = tf.reshape(tf.concat(parts, axis=-1), row.shape)
         return self._values[row]
 
@@ -123,12 +120,15 @@ class DeviceOps:
         return self.dropout(y, table.after, slots)
 
     def dense(self, layer: Dense, x: tf.Tensor) -> tf.Tensor:
-        is_hidden = layer.kernel not in self._weights.embeddings
+        return self.each_dense([layer], x)[0]
+
+    def each_dense(self, layers: Sequence[Dense], x: tf.Tensor) -> list[tf.Tensor]:
+        is_hidden = layers[0].kernel not in self._weights.embeddings
         dtype = tf.bfloat16 if self._settings.in_bfloat16 and is_hidden else tf.float32
-        y = tf.cast(
-            tf.matmul(tf.cast(x, dtype), tf.cast(self.weight(layer.kernel), dtype)), tf.float32
-        )
-        return tf.nn.bias_add(y, self.weight(layer.bias)) if layer.bias else y
+        kernel = self.join([self.weight(layer.kernel) for layer in layers])
+        y = tf.cast(tf.matmul(tf.cast(x, dtype), tf.cast(kernel, dtype)), tf.float32)
+        parts = tf.split(y, [each.kernel.shape[1] for each in layers], 1) if layers[1:] else [y]
+        return [self._biased(part, layer.bias) for part, layer in zip(parts, layers)]
 
     def norm(self, layer: Norm, x: tf.Tensor) -> tf.Tensor:
         def mean(values: tf.Tensor) -> tf.Tensor:
@@ -136,9 +136,9 @@ class DeviceOps:
 
         @tf.custom_gradient
         def normalised(x: tf.Tensor) -> tuple[tf.Tensor, _Move]:
-            centred = x - mean(x)
-            scale = tf.math.rsqrt(mean(centred * centred) + layer.epsilon)
-            y = centred * scale
+            middle = mean(x)  # One kernel finds both means.
+            scale = tf.math.rsqrt(tf.maximum(mean(x * x) - middle * middle, 0) + layer.epsilon)
+            y = (x - middle) * scale
             return y, lambda dy: (dy - mean(dy) - y * mean(dy * y)) * scale
 
         return tf.nn.bias_add(normalised(x) * self.weight(layer.gamma), self.weight(layer.beta))
@@ -263,6 +263,21 @@ class DeviceOps:
     def anywhere(self, flag: tf.Tensor) -> tf.Tensor:
         """Each rank computes all of the loss, which takes no longer than another collective."""
         return flag
+
+    def _biased(self, y: tf.Tensor, bias: Weight | None) -> tf.Tensor:
+        if not bias:
+            return y
+        if self._settings.is_compiled:  # For a sum, XLA would launch a kernel to repeat the bias.
+            return y - tf.negative(self.weight(bias))
+        return tf.nn.bias_add(y, self.weight(bias))
+
+    def _masked(self, source: Source) -> tf.Tensor:
+        """Stock overwrites a kernel with its masked self. Masking a copy masks the gradient too."""
+        if source.mask is None:
+            return source.variable
+        if self._settings.stays_masked:
+            return _linear(tf.identity, lambda dy: dy * source.mask, source.variable.value())
+        return source.variable * source.mask
 
     def _descent(self, values: tf.Tensor) -> Descent:
         return values, lambda slopes: self.slopes.append((values, slopes))

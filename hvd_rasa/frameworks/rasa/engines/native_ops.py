@@ -167,6 +167,9 @@ class NativeOps:
 
         return self._result(y, len(own), backward)
 
+    def each_dense(self, layers: Sequence[Dense], x: Value) -> list[Value]:
+        return [self.dense(layer, x) for layer in layers]
+
     def dense(self, layer: Dense, x: Value) -> Value:
         x, kernel, wiring = self._tiles(x), layer.kernel, self._wirings[layer.kernel]
         inputs, dx = x.array, x.gradient

@@ -28,6 +28,8 @@ _UNFUSED = (
     "BatchMatMulV2",
     "Sum",
     "Max",
+    "Min",
+    "Pack",
     "Softmax",
     "UnsortedSegmentSum",
     "TensorListStack",
@@ -65,7 +67,8 @@ class Traced(NamedTuple):
     gradient: tf.Tensor  # As one vector, whose sum over micro-batches is the batch's.
     figures: Mapping[str, tf.Tensor]
     taggings: dict[str, Tagging]
-    table_rows: Sequence[tf.Tensor] = ()  # Those that the gradient has, if it lacks the others.
+    # If the gradient has only some rows of the large tables: where each row starts in it.
+    row_starts: Sequence[tf.Tensor] = ()
 
 
 class Program:
@@ -85,8 +88,7 @@ class Program:
 
         def both(summed: tf.Tensor, *arguments: tf.Tensor) -> list[tf.Tensor]:
             exchange = Exchange(None if is_alone else summed)
-            with tf.compat.v1.get_default_graph().device(_shapes_on_host):
-                traced = trace(exchange, arguments)
+            traced = trace(exchange, arguments)
             counted = self._count(traced.figures)
             found.extend(
                 [tf.concat([*exchange.own, [0.0]], 0), traced._replace(figures={}), counted]
@@ -143,11 +145,15 @@ class Program:
     ) -> set[tf.Operation]:
         """The operations of the first part that the second does not repeat."""
         if not self._is_compiled:
-            return {x for x in first if x.type not in ("Const", "ReadVariableOp")}
+            # A shape that was cast on the host is needed there, and not on the device.
+            shapes = {x for x in first if x.type == "Cast" and x.device}
+            return {x for x in first - shapes if x.type not in ("Const", "ReadVariableOp")}
         learnt = descendants(x.op for x in function.inputs if x.dtype == tf.resource) & first
         unfused = {x for x in learnt if x.type in _UNFUSED}
+        # What follows from the weights alone would be kept as a copy of them.
+        of_batch = learnt & descendants(x.op for x in function.inputs if x.dtype != tf.resource)
         return unfused | {
-            x.op for op in unfused for x in op.inputs if x.op in learnt and x.dtype.is_floating
+            x.op for op in unfused for x in op.inputs if x.op in of_batch and x.dtype.is_floating
         }
 
     def _callable(self, part: Subgraph) -> Callable[[Values], Values]:
@@ -160,14 +166,6 @@ class Program:
         function = compiled.get_concrete_function(*part.function.structured_input_signature[0])
         self.parts.append(function)
         return lambda values: call_on_tensors(function, [values[name] for name in part.feeds])
-
-
-def _shapes_on_host(operation: tf.Operation) -> str:
-    """Gradients work out shapes with these. A GPU would have to stop and send each result back."""
-    is_shape = operation.type in ("DynamicStitch", "GatherV2", "Prod")
-    return (
-        "/device:CPU:0" if is_shape and operation.outputs[0].dtype == tf.int32 else operation.device
-    )
 
 
 class Call(NamedTuple):

@@ -26,6 +26,7 @@ from hvd_rasa.frameworks.rasa.models.ops import Lookup, Weight
 from hvd_rasa.util.console import counted, logger
 
 _SAMPLE = 64  # The steps from which a shape is found.
+_PENALTY_ROW = 2048
 _LARGE_TABLE = 1 << 16  # Below this, sending all weights is cheaper than finding the rows in use.
 
 
@@ -85,10 +86,21 @@ class WrittenModel:
 
     def packed(self, traced: Traced) -> tf.Tensor | Packed:
         return (
-            Packed(traced.gradient, self._unpack, traced.table_rows)
+            Packed(traced.gradient, self._unpack, traced.row_starts)
             if self._packs
             else traced.gradient
         )
+
+    def penalty(self) -> tf.Tensor:
+        """The sum of the Keras model's `losses`, in two launches and not two for each weight."""
+        rows, factors = [tf.zeros([1, _PENALTY_ROW])], [0.0]
+        for weight, sources in self._weights.sources.items():
+            for source in sources if weight.l2 else ():
+                flat = tf.reshape(source.variable, [-1])
+                whole = tf.pad(flat, [[0, -flat.shape[0] % _PENALTY_ROW]])
+                rows.append(tf.reshape(whole, [-1, _PENALTY_ROW]))
+                factors += [weight.l2] * rows[-1].shape[0]
+        return tf.reduce_sum(tf.reduce_sum(tf.square(tf.concat(rows, axis=0)), axis=1) * factors)
 
     def _feeds(self, data: Dataset, step: Step, plan: Sequence[np.ndarray]) -> Iterator[Feed]:
         terms, tables = self._model.terms(data.inputs, step, Part()), None
@@ -154,7 +166,8 @@ class WrittenModel:
         self, feed: Feed, training: bool, is_alone: bool, fixed: Sequence[int] | None
     ) -> Program:
         options = self._task.options
-        settings = Settings(training, bool(fixed), options.on_gpu, options.bfloat16)
+        stays_masked = self._task.adam is not None
+        settings = Settings(training, bool(fixed), options.on_gpu, options.bfloat16, stays_masked)
 
         def trace(exchange: Exchange, arguments: Sequence[tf.Tensor]) -> Traced:
             (terms, tables), (header, batch) = feed.unpack(
@@ -177,7 +190,7 @@ class WrittenModel:
                 for name, x in {**figures, "t_loss": (total, 1.0)}.items()
             }
             gradient = self._gradient(ops) if training else tf.zeros([0])
-            return Traced(gradient, figures, ops.taggings, [rows for rows, _ in tables])
+            return Traced(gradient, figures, ops.taggings, self._row_starts(tables))
 
         if not fixed:
             specs = [tf.TensorSpec([None]), tf.TensorSpec(feed.shape.shape, tf.int32)]
@@ -219,17 +232,24 @@ class WrittenModel:
         of_tables = (tf.reshape(x, [-1]) for x in gradients[len(layout.variables) :])
         return tf.concat([tf.gather(dense, connected), *of_tables], axis=0)
 
-    def _unpack(self, summed: tf.Tensor, *rows: tf.Tensor) -> list[tf.Tensor]:
-        """A gradient for each of the model's variables."""
-        layout, connected, places = self._dense
-        sizes = [x.shape[0] * table.shape[1] for table, x in zip(self._rooms, rows)]
-        dense, *tables = tf.split(summed, [connected.shape[0], *sizes])
+    def _row_starts(self, tables: Sequence[Sequence[tf.Tensor]]) -> list[tf.Tensor]:
+        """One vector for all large tables, or none. A row that is not in use has -1."""
+        start, starts = self._dense[1].shape[0], []
+        for table, (rows, places) in zip(self._rooms, tables):
+            places = places[: table.shape[0]]  # Without its filler.
+            starts.append(tf.where(places < 0, places, start + places * table.shape[1]))
+            start += (rows.shape[0] or tf.reduce_sum(tf.ones_like(rows))) * table.shape[1]
+        return [tf.concat(starts, axis=0)] if starts else []
+
+    def _unpack(self, summed: tf.Tensor, row_starts: tf.Tensor | None = None) -> list[tf.Tensor]:
+        """A gradient for each of the model's variables. XLA fuses each with its update."""
+        layout, _, places = self._dense
         found = {
-            x.ref(): part for x, part in zip(layout.variables, layout.split(take(dense, places)))
+            x.ref(): part for x, part in zip(layout.variables, layout.split(take(summed, places)))
         }
-        for table, used, part in zip(self._rooms, rows, tables):
-            whole = tf.math.unsorted_segment_sum(
-                tf.reshape(part, [-1, table.shape[1]]), used, table.shape[0]
-            )
-            found[self._weights.sources[table][0].variable.ref()] = whole
+        for table in self._rooms:
+            assert row_starts is not None
+            starts, row_starts = row_starts[: table.shape[0], None], row_starts[table.shape[0] :]
+            elements = tf.where(starts < 0, starts, starts + np.arange(table.shape[1]))
+            found[self._weights.sources[table][0].variable.ref()] = take(summed, elements)
         return [found[x.ref()] for x in self._keras.trainable_variables]

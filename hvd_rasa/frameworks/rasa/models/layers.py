@@ -150,11 +150,13 @@ class Block:
     dropouts: tuple[Dropout | None, ...]  # After `output`, `widen` and `narrow`.
 
     def __call__(self, ops: Ops, x: Tensor, within: Sequences, only: Queries | None) -> Tensor:
-        asking = normal = ops.norm(self.attention_norm, x)
+        normal, slots = ops.norm(self.attention_norm, x), (only or within).slots
         if only:
-            x, asking = ops.gather((x, only.rows)), ops.gather((normal, only.rows))
-        slots = (only or within).slots
-        queries, keys = ops.dense(self.query, asking), ops.dense(self.key_and_value, normal)
+            x = ops.gather((x, only.rows))
+            queries = ops.dense(self.query, ops.gather((normal, only.rows)))
+            keys = ops.dense(self.key_and_value, normal)
+        else:
+            queries, keys = ops.each_dense([self.query, self.key_and_value], normal)
         mixed = ops.attend(self.attention, queries, keys, within, only)
         x = ops.dropout(ops.dense(self.output, mixed), self.dropouts[0], slots, plus=x)
         wide = ops.gelu(ops.dense(self.widen, ops.norm(self.norm, x)), self.dropouts[1], slots)

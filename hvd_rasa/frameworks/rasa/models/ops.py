@@ -97,6 +97,9 @@ class Ops(Protocol):
 
     def dense(self, layer: Dense, x: Tensor) -> Tensor: ...
 
+    def each_dense(self, layers: Sequence[Dense], x: Tensor) -> Sequence[Tensor]:
+        """Each layer on the same rows, which a device does in one product."""
+
     def norm(self, layer: Norm, x: Tensor) -> Tensor: ...
 
     def gelu(self, x: Tensor, dropout: Dropout | None, slots: Array) -> Tensor:
