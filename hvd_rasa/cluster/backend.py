@@ -12,7 +12,7 @@ import contextlib
 import functools
 import math
 import re
-from typing import TYPE_CHECKING, Callable, ContextManager, Sequence
+from typing import Callable, ContextManager, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -28,9 +28,6 @@ from hvd_rasa.cluster.report import stopwatch
 from hvd_rasa.keras_compat import horovod_sum
 from hvd_rasa.kernels.arrays import empty
 from hvd_rasa.util.console import logger
-
-if TYPE_CHECKING:
-    pass
 
 
 class Backend(abc.ABC):
@@ -157,8 +154,10 @@ def _on_bytes(
 class HorovodCalls:
     """Makes Horovod's calls alike eagerly and in graphs, and tracks the one in progress."""
 
-    def __init__(self) -> None:
+    def __init__(self, members: Sequence[int] = ()) -> None:
+        """A collective of the whole job, even if the calls are among some `members` only."""
         hvd = horovod()
+        self._among = hvd.add_process_set(list(members)) if members else hvd.global_process_set
         self._operations = {
             "Allreduce": horovod_sum(hvd),
             "Alltoall": hvd.alltoall,
@@ -207,16 +206,19 @@ class HorovodCalls:
         # Horovod matches calls by name, so calls with different labels never meet.
         name = f"Horovod{operation}_{re.sub('[^A-Za-z0-9]+', '_', doing)}"
         with self.placement(), tf.name_scope("collective"):
-            result = self._operations[operation](opaque, name=name, ignore_name_scope=True)
+            result = self._operations[operation](
+                opaque, name=name, ignore_name_scope=True, process_set=self._among
+            )
         with tf.device(HOST), tf.control_dependencies([result]):
             return [result, self._label.assign(0)]
 
 
 @functools.lru_cache(maxsize=None)
-def horovod_calls() -> HorovodCalls:
-    """All ranks must make the first call together."""
-    calls = HorovodCalls()
-    turns.horovod = calls.progress
+def horovod_calls(members: tuple[int, ...]) -> HorovodCalls:
+    """All ranks must make the first call together. With no `members`, it is for the whole job."""
+    calls = HorovodCalls(members)
+    if not members:
+        turns.horovod = calls.progress
     activity.unpolled.append(calls.call_in_progress)
     return calls
 
@@ -224,10 +226,10 @@ def horovod_calls() -> HorovodCalls:
 class HorovodBackend(Backend):
     """Keeps tensors on their device, and uses NCCL if Horovod was built with it."""
 
-    def __init__(self, ranks: Lockstep) -> None:
+    def __init__(self, ranks: Lockstep, members: tuple[int, ...] = ()) -> None:
         super().__init__(ranks)
         ranks.barrier("starting Horovod")
-        self._hvd, self._call = horovod(), horovod_calls()
+        self._call = horovod_calls(members)
 
     def allreduce(self, doing: str, *vectors: tf.Tensor) -> list[tf.Tensor]:
         total = self._call("Allreduce", doing, tf.concat(list(vectors), 0))
@@ -249,7 +251,7 @@ class HorovodBackend(Backend):
 
 
 def backend_for(ranks: Lockstep) -> Backend:
-    """All `ranks` must call this. Horovod spans the whole job, so a subgroup always uses MPI."""
+    """All `ranks` must call this. Starting Horovod takes the whole job, so a subgroup uses MPI."""
     job = current_job()
     if not 1 < ranks.size == job.world.size or job.settings.transport == "mpi":
         return MpiBackend(ranks)
@@ -263,6 +265,15 @@ def backend_for(ranks: Lockstep) -> Backend:
             "call hvd_rasa.init() before TensorFlow computes anything."
         )
     return backend
+
+
+def backend_among(members: tuple[int, ...]) -> Backend:
+    """A collective of the whole job, so it can use Horovod. Only `members` may use the result."""
+    job = current_job()
+    ranks = Lockstep(job.world.subgroup(members))
+    if job.uses_horovod and 1 < len(members) < job.world.size:
+        return HorovodBackend(ranks, members)
+    return backend_for(ranks)
 
 
 @functools.lru_cache(maxsize=None)

@@ -107,6 +107,7 @@ def horovod() -> ModuleType:
     # By default a call waits up to a millisecond for Horovod's next cycle, and then for the GPU.
     os.environ.setdefault("HOROVOD_CYCLE_TIME", "0.1")
     os.environ.setdefault("HOROVOD_ENABLE_ASYNC_COMPLETION", "1")
+    os.environ["HOROVOD_DYNAMIC_PROCESS_SETS"] = "1"  # For the replicas of a pipeline's stage.
     try:
         import horovod.tensorflow as hvd
     except Exception as error:

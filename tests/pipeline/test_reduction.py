@@ -16,9 +16,7 @@ def test_the_gradients_that_the_same_ranks_hold_travel_in_one_vector(monkeypatch
 
     world = SimpleNamespace(rank=0, allgather=lambda doing, names: held)
     monkeypatch.setattr(reduction, "world", lambda: world)
-    monkeypatch.setattr(reduction, "split", lambda colour: SimpleNamespace(rank=0, size=1, comm=0))
-    monkeypatch.setattr(reduction, "Lockstep", lambda group: group)
-    monkeypatch.setattr(reduction, "backend_for", lambda _: SimpleNamespace(allreduce=allreduce))
+    monkeypatch.setattr(reduction, "backend_among", lambda _: SimpleNamespace(allreduce=allreduce))
     precise = tf.constant([2**-40], tf.float64)
     sums = [tf.Variable(x) for x in ([[1.0, 2.0], [3.0, 4.0]], [5.0], [6.0], precise)]
     used = [True, False, False, False]

@@ -120,24 +120,24 @@ class Engine:
         waiting: dict[int, Backward] = {}
         splits = any(turn.kind == WEIGHTS for turn in turns)
         self.timeline = []
-        with self._links.open():
-            for turn, following in zip(turns, [*turns[1:], None]):
-                rows, micro_batch = share.micro_batches[turn.part]
-                if turn.kind == WEIGHTS:
-                    self._finish(turn.part)
-                    continue
-                if turn.kind == BACKWARD:
-                    weights = [loss_weight, aux_weight * rows / share.rows]
-                    self._backward(turn, waiting.pop(turn.part), weights, splits)
-                    continue
-                keep = not recompute or (grid.is_last and following == Turn(BACKWARD, turn.part))
-                targets = convert_each(tf.constant, micro_batch.targets)
-                outputs = self._forward(turn, micro_batch, targets, step, keep, waiting)
-                figures += [outputs.loss, outputs.weight, outputs.aux_loss]
-                factors += [1, 1, rows / share.rows]
-                terms.append(outputs.terms)
-                if grid.is_last and observe:
-                    observe(targets, outputs.tensors)
+        for turn, following in zip(turns, [*turns[1:], None]):
+            rows, micro_batch = share.micro_batches[turn.part]
+            if turn.kind == WEIGHTS:
+                self._finish(turn.part)
+                continue
+            if turn.kind == BACKWARD:
+                weights = [loss_weight, aux_weight * rows / share.rows]
+                self._backward(turn, waiting.pop(turn.part), weights, splits)
+                continue
+            keep = not recompute or (grid.is_last and following == Turn(BACKWARD, turn.part))
+            targets = convert_each(tf.constant, micro_batch.targets)
+            outputs = self._forward(turn, micro_batch, targets, step, keep, waiting)
+            figures += [outputs.loss, outputs.weight, outputs.aux_loss]
+            factors += [1, 1, rows / share.rows]
+            terms.append(outputs.terms)
+            if grid.is_last and observe:
+                observe(targets, outputs.tensors)
+        self._links.flush()
         # One download serves all micro-batches, so that none waits for the one before it.
         totals = (tf.stack(figures).numpy() * np.array(factors)).reshape(-1, 3).sum(axis=0)
         own_terms = tf.stack(terms).numpy().tolist() if grid.is_last else []

@@ -1,107 +1,87 @@
-"""Sends activations and gradients between neighbouring stages, with non-blocking MPI calls."""
+"""Sends activations and gradients to a neighbouring stage: a header, and then each tensor's bytes.
+
+A thread downloads and sends them while the stage computes. The stage receives them itself, which a
+GPU need not wait for, since it is still at work on the kernels that were launched before.
+"""
 
 from __future__ import annotations
 
-import contextlib
-import pickle
-import threading
+import itertools
+import math
 import time
-from collections import defaultdict, deque
-from typing import TYPE_CHECKING, Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Iterator, Sequence
 
 import numpy as np
 import tensorflow as tf
 
 from hvd_rasa.cluster.group import Group, pause
+from hvd_rasa.cluster.job import current_job
+from hvd_rasa.kernels.arrays import empty
 
-if TYPE_CHECKING:
-    from mpi4py import MPI
-
-_POLL_SECONDS = 0.003
-# While nothing travels. Each poll interrupts the stage's work, if they share a core.
-_IDLE_POLL_SECONDS = 0.03
-
-
-def pack(tensors: Sequence[tf.Tensor | None]) -> bytes:
-    """Pickles raw bytes, dtypes and shapes, since TensorFlow 2.12 cannot pickle bfloat16."""
-    encoded = [
-        None if x is None else (x.dtype.name, x.shape.as_list(), np.ravel(x).view(np.uint8))
-        for x in tensors
-    ]
-    return pickle.dumps(encoded, protocol=5)
-
-
-def unpack(buffer: bytearray) -> list[tf.Tensor | None]:
-    def tensor(dtype: str, shape: list[int], raw: np.ndarray) -> tf.Tensor:
-        return tf.constant(raw.view(tf.as_dtype(dtype).as_numpy_dtype).reshape(shape))
-
-    return [None if fields is None else tensor(*fields) for fields in pickle.loads(buffer)]
+_HEADER, _BYTES = range(2)  # Tags.
+_NONE = 0  # In place of a dtype.
+_NAP_SECONDS = 0.002
 
 
 class Links:
-    """MPI makes progress only while it is called, so a thread polls while the stage computes."""
-
     def __init__(self, chain: Group) -> None:
-        self._comm: MPI.Comm = chain.comm.Dup() if chain.size > 1 else None
-        self._lock, self._news = threading.Lock(), threading.Event()
-        self._sends: list[tuple[MPI.Request, bytes]] = []
-        self._receives: dict[int, deque[tuple[MPI.Request, bytearray]]] = defaultdict(deque)
-
-    @contextlib.contextmanager
-    def open(self) -> Iterator[None]:
-        if not self._comm:
-            yield
-            return
-        closed = threading.Event()
-
-        def keep_polling() -> None:
-            while not closed.is_set():
-                self._news.wait(_POLL_SECONDS if self._poll() else _IDLE_POLL_SECONDS)
-                self._news.clear()
-
-        poller = threading.Thread(target=keep_polling, daemon=True)
-        poller.start()
-        try:
-            yield
-            self._poll_until(lambda: not self._sends)
-        finally:
-            closed.set()
-            self._news.set()
-            poller.join()
+        self._comm = chain.twin.comm
+        # With a thread for each neighbour, one that is busy does not hold up the other.
+        self._senders = {chain.rank + way: ThreadPoolExecutor(1) for way in (-1, 1)}
+        self._sending: list[Future[None]] = []
+        self._shares_core = current_job().device.gpu is None
 
     def send(self, tensors: Sequence[tf.Tensor | None], stage: int) -> None:
-        """Starts the send, and does not wait for it."""
-        buffer = pack(tensors)
-        with self._lock:
-            self._sends.append((self._comm.Isend(buffer, stage), buffer))
-        self._news.set()
+        """Returns at once."""
+        self._sending.append(self._senders[stage].submit(self._deliver, tensors, stage))
 
     def has_arrived(self, stage: int) -> bool:
-        self._poll()
-        queue = self._receives[stage]
-        return bool(queue and not queue[0][0])
+        return self._comm.Iprobe(stage, _HEADER)
 
     def receive(self, stage: int) -> list[tf.Tensor | None]:
-        self._poll_until(lambda: self.has_arrived(stage))
-        with self._lock:
-            return unpack(self._receives[stage].popleft()[1])
-
-    def _poll_until(self, done: Callable[[], object]) -> None:
-        start = time.perf_counter()
-        while not done():
-            pause(start)
-            self._poll()
-
-    def _poll(self) -> bool:
-        """Returns whether a message is on its way."""
         from mpi4py import MPI
 
-        status = MPI.Status()
-        with self._lock:
-            while message := self._comm.Improbe(status=status):
-                buffer = bytearray(status.Get_count())
-                self._receives[status.source].append((message.Irecv(buffer), buffer))
-            # A request that is complete becomes false.
-            done = [x.Test() for queue in list(self._receives.values()) for x, _ in queue]
-            self._sends = [each for each in self._sends if not each[0].Test()]
-            return bool(self._sends) or not all(done)
+        start, status = time.perf_counter(), MPI.Status()
+        while not self._comm.Iprobe(stage, _HEADER, status):
+            self._forget_delivered()
+            pause(start)
+        header = np.empty(status.Get_count(MPI.INT64_T), np.int64)
+        self._comm.Recv(header, stage, _HEADER)
+        numbers = iter(header.tolist())
+        return [
+            None if dtype == _NONE else self._tensor(tf.as_dtype(dtype), numbers, stage)
+            for dtype in numbers
+        ]
+
+    def flush(self) -> None:
+        """Waits until the neighbours have all that was sent."""
+        start = time.perf_counter()
+        while self._sending:
+            pause(start)
+            self._forget_delivered()
+
+    def _tensor(self, dtype: tf.DType, numbers: Iterator[int], stage: int) -> tf.Tensor:
+        shape = list(itertools.islice(numbers, next(numbers)))
+        raw = empty(math.prod(shape) * dtype.size, dtype=np.uint8)
+        self._comm.Recv(raw, stage, _BYTES)
+        return tf.constant(raw.view(dtype.as_numpy_dtype).reshape(shape))
+
+    def _deliver(self, tensors: Sequence[tf.Tensor | None], stage: int) -> None:
+        header = []
+        for x in tensors:
+            header += [_NONE] if x is None else [x.dtype.as_datatype_enum, x.ndim, *x.shape]
+        buffers = [np.ravel(x).view(np.uint8) for x in tensors if x is not None]
+        taken = self._comm.Issend(np.array(header, np.int64), stage, _HEADER)
+        requests = [self._comm.Isend(buffer, stage, _BYTES) for buffer in buffers]
+        # MPI's waits spin, which takes half of a core that also computes. So without a GPU, the
+        # wait begins only once the neighbour is receiving.
+        while self._shares_core and not taken.Test():
+            time.sleep(_NAP_SECONDS)
+        taken.Waitall([taken, *requests])
+
+    def _forget_delivered(self) -> None:
+        """Raises what a sender has, or else this stage would wait for an answer for ever."""
+        for sent in [x for x in self._sending if x.done()]:
+            self._sending.remove(sent)
+            sent.result()

@@ -7,10 +7,8 @@ from typing import Sequence
 
 import tensorflow as tf
 
-from hvd_rasa.cluster.backend import Backend, backend_for
-from hvd_rasa.cluster.lockstep import Lockstep
+from hvd_rasa.cluster.backend import Backend, backend_among
 from hvd_rasa.cluster.ranks import world
-from hvd_rasa.pipeline.engine.grid import split
 
 
 class SharedVariables:
@@ -24,10 +22,7 @@ class SharedVariables:
             for name in theirs:
                 ranks_of[name] = (*ranks_of.get(name, ()), other)
         self._is_first_holder = [ranks_of[name][0] == rank for name in names]
-        backends = {
-            ranks: backend_for(Lockstep(split(int(rank in ranks))))
-            for ranks in sorted(set(ranks_of.values()))
-        }
+        backends = {ranks: backend_among(ranks) for ranks in sorted(set(ranks_of.values()))}
         indices = {name: index for index, name in enumerate(names)}
         # The order is the same on all ranks, so that the collectives cannot deadlock.
         self._shared: list[tuple[list[int], Backend]] = [
