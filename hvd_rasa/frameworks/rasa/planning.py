@@ -36,7 +36,7 @@ def show_plan(ranks: int, cores: int, train_arguments: Sequence[str]) -> None:
         from rasa.engine.storage.local_model_storage import LocalModelStorage
 
         from hvd_rasa.frameworks.rasa.fit.task import Fit
-        from hvd_rasa.frameworks.rasa.graph.placement import to_place
+        from hvd_rasa.frameworks.rasa.graph.placement import limit_of, reason_for, to_place
         from hvd_rasa.frameworks.rasa.graph.runner import on_this_rank
 
         idle = psutil.Process().memory_info().rss
@@ -44,12 +44,15 @@ def show_plan(ranks: int, cores: int, train_arguments: Sequence[str]) -> None:
         def describe(work: Sequence[Work]) -> None:
             if not any(isinstance(each, Fit) for each in work):
                 nothing_to_plan()
-            models = [to_place(each, 0, current_job().devices) for each in work]
+            devices = current_job().devices
+            models = [to_place(each, 0, devices) for each in work]
             turns = place(models)
             for index, team in turns:
                 if isinstance(fit := work[index], Fit):
-                    seconds = models[index].seconds[len(team)]
-                    print("\n".join(_lines(fit, team, seconds, idle)), flush=True)
+                    model = models[index]
+                    reason = reason_for(len(team), model, limit_of(fit, model, devices))
+                    outlook = f"in about {duration(model.seconds[len(team)])}{reason}"
+                    print("\n".join(_lines(fit, team, outlook, idle)), flush=True)
             print(_expected_time(seconds_of(models, turns), ranks, cores), flush=True)
             raise _Described
 
@@ -68,17 +71,18 @@ def show_plan(ranks: int, cores: int, train_arguments: Sequence[str]) -> None:
 
 def _expected_time(training: float, ranks: int, cores: int) -> str:
     preparation = stopwatch.elapsed()
+    on_cpus = current_job().device.gpu is None
     line = (
-        f"Expected time with a CPU core for each of {counted(ranks, 'rank')}: about "
-        f"{duration(preparation + training)}. Preparation took {duration(preparation)} here, and "
-        "the rest is a rough estimate."
+        f"Expected time {'with a CPU core for each of' if on_cpus else 'on'} "
+        f"{counted(ranks, 'rank')}: about {duration(preparation + training)}. Preparation took "
+        f"{duration(preparation)} here, and the rest is a rough estimate."
     )
-    if current_job().device.gpu is not None:
-        return f"{line} It does not count the GPUs."
-    return f"{line} This node has only {counted(cores, 'core')}." if cores < ranks else line
+    if on_cpus and cores < ranks:
+        return f"{line} This node has only {counted(cores, 'core')}."
+    return line
 
 
-def _lines(fit: Fit, team: Sequence[int], seconds: float, idle: int) -> Iterator[str]:
+def _lines(fit: Fit, team: Sequence[int], outlook: str, idle: int) -> Iterator[str]:
     task, data, ranks = fit.task, fit.task.training, len(team)
     # The last epoch has the largest batches.
     batches = data.sampler.batches(task.epochs - 1)
@@ -87,7 +91,7 @@ def _lines(fit: Fit, team: Sequence[int], seconds: float, idle: int) -> Iterator
         f"The last has {counted(len(batches), 'step')} of up to {len(batches[0])}."
     )
     engine = task.options.engine
-    yield f"  trains on {counted(ranks, 'rank')} with {engine}, in about {duration(seconds)}"
+    yield f"  trains on {counted(ranks, 'rank')} with {engine}, {outlook}"
     footprint, tokens, computed = task.batcher.footprint, 0, 0
     # The weights and their two moments, in the Keras model and as the engine holds them.
     weights = task.estimates.weights * _FLOAT * (3 + 3 / ranks)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Iterator
 
 from rasa.shared.nlu.constants import TEXT
@@ -31,8 +31,11 @@ _SPARSE_ENTRY = 24
 _PYTHON, _PRODUCT, _UPDATE, _GRADIENT = 1e-3, 6e-11, 1e-9, 5e-10
 _BARRIERS, _HALF_TILE, _SHARING = 1e-5, 32, 0.3  # For each rank; in tokens; to start a team.
 _DEVICE_PRODUCT, _TRACING = 1e-10, 5  # TensorFlow's on a core, which skips no masked weight.
+# The host's, from a stand-in for a GPU: packing a token of the whole batch, which every rank does,
+# and the further calls of a split step.
+_PACKING, _SPLIT_CALLS = 4e-7, 1e-3
 # These have not been measured. They take a fast card and a slow link, which favours one card.
-_LAUNCHES, _GPU_PRODUCT, _PACKING = 1e-3, 1.2e-13, 5e-7  # The last is the host's, for each token.
+_LAUNCHES, _GPU_PRODUCT = 1e-3, 1.2e-13
 _COLLECTIVE, _GPU_BYTE, _NETWORK_BYTE, _COMPILING = 5e-4, 2e-10, 1.6e-9, 15
 
 
@@ -66,10 +69,21 @@ class Estimates:
             (ranks > 1) * (2 * _COLLECTIVE + sent * _GPU_BYTE),
         )
         if on_gpu:
-            step = max(_LAUNCHES + products * _GPU_PRODUCT, self.tokens / ranks * _PACKING)
+            host = self.tokens * _PACKING + _SPLIT_CALLS * (ranks > 1)
+            step = _LAUNCHES + max(products * _GPU_PRODUCT, host)
             return _COMPILING * (1 + (ranks > 1) / 2) + self.steps * (step + collectives + network)
         step = 3 * _PYTHON + products * _DEVICE_PRODUCT / threads + 4 * self.weights * _UPDATE
         return _TRACING + self.steps * (step + 5 * collectives + network)
+
+    def with_batches(self, times: float) -> Estimates:
+        """For the same epochs in batches that are so many `times` as large."""
+        return replace(
+            self,
+            steps=self.steps / times,
+            tokens=self.tokens * times,
+            products=self.products * times,
+            table_weights=min(self.table_weights * times, self.weights - self.dense_weights),
+        )
 
     @property
     def _work(self) -> float:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Iterator, Sequence
 
 import numpy as np
@@ -19,7 +19,9 @@ from hvd_rasa.cluster.work_stealing import claims, help_until_all_wait
 from hvd_rasa.frameworks.rasa.fit.epochs import device_of, train
 from hvd_rasa.frameworks.rasa.fit.resume import make_variables, state_of, with_snapshots
 from hvd_rasa.frameworks.rasa.fit.task import Chore, Fit, Task, Work
-from hvd_rasa.util.console import counted, logger
+from hvd_rasa.util.console import counted, duration, logger
+
+_BESIDE_OTHERS = "beside others"
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class _Offer:
     name: str
     model: Model
     index: int  # Among its owner's work.
+    limit: str  # Why it would not take more ranks, even if they were idle.
 
 
 def place_and_train(group: Group, work: Sequence[Work]) -> bool:
@@ -47,10 +50,11 @@ def place_and_train(group: Group, work: Sequence[Work]) -> bool:
 
 def _offer(work: Work, index: int, group: Group) -> _Offer:
     job = current_job()
-    name, devices = work.name if isinstance(work, Chore) else work.task.name, job.devices
-    return _Offer(
-        name, to_place(work, group.rank, devices if group.size > 1 else [job.device]), index
-    )
+    devices = job.devices if group.size > 1 else [job.device]
+    model = to_place(work, group.rank, devices)
+    if isinstance(work, Chore):
+        return _Offer(work.name, model, index, _BESIDE_OTHERS)
+    return _Offer(work.task.name, model, index, limit_of(work, model, devices))
 
 
 def to_place(work: Work, owner: int, devices: Sequence[Device]) -> Model:
@@ -69,6 +73,38 @@ def to_place(work: Work, owner: int, devices: Sequence[Device]) -> Model:
         nodes = len({devices[rank].node for rank in seats[:width]})
         seconds[width] = task.estimates.seconds(*task.options[:2], width, nodes, threads)
     return Model(seconds, owner, work.movable, seats)
+
+
+def limit_of(fit: Fit, model: Model, devices: Sequence[Device]) -> str:
+    """Why the model is not worth more ranks, and on GPUs what would use them."""
+    widest, most, seats = model.widths[-1], max(model.seconds), len(model.seats)
+    if widest == len(devices):
+        return ""
+    if not fit.task.options.on_gpu:
+        if widest == most:
+            return f"since the job has only {counted(seats, 'core')}"
+        return "since more ranks would gain too little"
+    if seats == 1:
+        return "since the job has only one GPU"
+    if most == 1:
+        return f"since NCCL needs a whole card for each rank, and {len(devices)} ranks share them"
+    comparison = (
+        f"since {most} GPUs would take an estimated {duration(model.seconds[most])}, against "
+        f"{duration(model.seconds[1])} on one. The other GPUs take other models, folds and configs"
+    )
+    task, times = fit.task, 2
+    while times <= task.estimates.steps / task.epochs:
+        larger = replace(fit, task=replace(task, estimates=task.estimates.with_batches(times)))
+        if to_place(larger, model.owner, devices).widths[-1] > 1:
+            return f"{comparison}. It would use all with a batch_size {times} times as large"
+        times *= 2
+    return f"{comparison}. At no batch_size would it use them"
+
+
+def reason_for(width: int, model: Model, limit: str) -> str:
+    """What follows the statement that a model trains on so many ranks."""
+    reason = _BESIDE_OTHERS if width < model.widths[-1] else limit
+    return reason and f", {reason}"
 
 
 class _Round:
@@ -117,7 +153,8 @@ class _Round:
         if team.rank == root:
             self._led.add(turn.model)
             if self._group.size > 1:
-                logger.info(f"{offer.name} trains on {self._describe(turn.team)}")
+                reason = reason_for(team.size, offer.model, offer.limit)
+                logger.info(f"{offer.name} trains on {self._describe(turn.team)}{reason}")
         if isinstance(fit, Chore):
             fit.run()
         elif fit:
@@ -134,7 +171,7 @@ class _Round:
     def _describe(self, team: Sequence[int]) -> str:
         if len(team) == self._group.size:
             return counted(len(team), "rank")
-        return f"rank{'s' * (len(team) > 1)} {', '.join(map(str, team))}, beside others"
+        return f"rank{'s' * (len(team) > 1)} {', '.join(map(str, team))}"
 
     def _return_weights(self) -> None:
         fits = {place: fit for place, fit in self._own.items() if isinstance(fit, Fit)}
