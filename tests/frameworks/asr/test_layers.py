@@ -1,15 +1,17 @@
 """The stand-ins for single layers against Keras's own, with sizes that tiny models lack."""
 
+import itertools
+
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 from tensorflow_asr.models.encoders.contextnet import ConvModule
 from tensorflow_asr.models.encoders.transformer import TransformerBlock
-from tensorflow_asr.models.layers.convolution import Conv1D
+from tensorflow_asr.models.layers.convolution import Conv1D, SeparableConv1D
 
 from hvd_rasa.data_parallel.randomness import Draws, key_of
-from hvd_rasa.frameworks.asr.step.convolutions import by_spectra, is_long
+from hvd_rasa.frameworks.asr.step.convolutions import stand_in_for
 from hvd_rasa.frameworks.asr.step.recurrent import recurring
 from hvd_rasa.frameworks.asr.step.repeated import likeness, tracing_once
 from hvd_rasa.util.patching import installed
@@ -27,7 +29,7 @@ def assert_stands_in(patch, layer, shape, **options):
         with tf.GradientTape() as tape:
             tape.watch(inputs)
             outputs = tf.nest.flatten(layer(inputs, **options))[0]
-            loss = tf.reduce_sum(tf.sin(outputs) * inputs[..., :1])
+            loss = tf.reduce_sum(tf.sin(outputs) * inputs[:, : tf.shape(outputs)[1], :1])
         return [outputs, *tape.gradient(loss, [inputs, *layer.trainable_weights])]
 
     stocks = results(inputs)
@@ -48,9 +50,23 @@ def test_a_recurrent_layer_with_any_mask(kind, go_backwards):
     ("taps", "padding", "frames"), [(25, "causal", 57), (10, "same", 26), (11, "causal", 1)]
 )
 def test_a_long_convolution(taps, padding, frames):
-    layer = Conv1D(130, taps, padding=padding)
-    assert_stands_in(by_spectra, layer, (2, frames, 128))
-    assert is_long(layer)
+    assert_stands_in(stand_in_for, Conv1D(130, taps, padding=padding), (2, frames, 128))
+
+
+@pytest.mark.parametrize(
+    ("taps", "stride", "padding", "frames"),
+    [(5, 2, "causal", 9), (4, 3, "causal", 6), (4, 1, "same", 3)],
+)
+def test_a_separable_convolution(taps, stride, padding, frames):
+    assert_stands_in(stand_in_for, SeparableConv1D(7, taps, stride, padding), (2, frames, 3))
+
+
+def test_other_convolutions_stay_stocks():
+    options = [{"strides": 2}, {"dilation_rate": 2}, {"use_bias": False}, {"padding": "valid"}]
+    for kind, changes in itertools.product([Conv1D, SeparableConv1D], options):
+        layer = kind(128, 9, **{"padding": "same", **changes})
+        layer.build((1, 20, 128))
+        assert stand_in_for(layer) is None
 
 
 def test_layers_share_a_trace_only_if_all_but_their_weights_is_equal():

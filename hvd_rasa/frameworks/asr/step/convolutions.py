@@ -1,46 +1,63 @@
-"""Long convolutions over time as products of spectra, which take a fraction of the arithmetic.
+"""Convolutions over time, in forms that are faster on a CPU.
 
-Time is cut into overlapping tiles. The transforms are small matrices, so all of it is matrix
-products, and autodiff finds the gradients.
+A long one is a product of spectra, which takes a fraction of the arithmetic. Time is cut into
+overlapping tiles, and the transforms are small matrices, so autodiff finds the gradients.
 """
 
 from __future__ import annotations
 
-from typing import Callable
-
 import keras
 import numpy as np
 import tensorflow as tf
-from tensorflow_asr.models.layers.convolution import Conv1D
+from tensorflow_asr.models.layers.convolution import Conv1D, SeparableConv1D
 
+from hvd_rasa.frameworks.asr.conformer.layers import depthwise
 from hvd_rasa.util.patching import Patch
 
 # With fewer of either, the transforms cost what the products save.
 _FEWEST_TAPS, _FEWEST_CHANNELS = 9, 128
 
 
-def is_long(layer: keras.Layer) -> bool:
-    return (
-        type(layer) is Conv1D
-        and layer.use_bias
-        and layer.kernel_size[0] >= _FEWEST_TAPS
-        and min(layer.kernel.shape[1:]) >= _FEWEST_CHANNELS
-        and (layer.strides, layer.dilation_rate, layer.groups) == ((1,), (1,), 1)
-        and layer.padding in ("causal", "same")
-    )
+def stand_in_for(layer: keras.Layer) -> Patch | None:
+    if type(layer) not in (Conv1D, SeparableConv1D) or not layer.use_bias:
+        return None
+    keeps_length = layer.strides == (1,) and layer._padding in ("causal", "same")
+    if layer.dilation_rate != (1,) or not (keeps_length or layer._padding == "causal"):
+        return None
+    if type(layer) is SeparableConv1D and layer.depth_multiplier == 1:
+        convolve = _separately
+    elif type(layer) is Conv1D and keeps_length and layer.groups == 1 and _is_long(layer):
+        convolve = _by_spectra
+    else:
+        return None
+    before = (layer.kernel_size[0] - 1) // (1 if layer._padding == "causal" else 2)
 
-
-def by_spectra(layer: Conv1D) -> Patch:
-    def call(stock: Callable[[tf.Tensor], tf.Tensor], inputs: tf.Tensor) -> tf.Tensor:
-        before = (layer.kernel_size[0] - 1) // (1 if layer.padding == "causal" else 2)
-        outputs = _convolved(inputs, tf.convert_to_tensor(layer.kernel.value), before)
+    def call(stock: object, inputs: tf.Tensor) -> tf.Tensor:
+        outputs = convolve(layer, inputs, before)
         return layer.activation(tf.nn.bias_add(outputs, layer.bias.value))
 
     return Patch(layer, "call", call)
 
 
-def _convolved(inputs: tf.Tensor, kernel: tf.Tensor, before: int) -> tf.Tensor:
+def _is_long(layer: Conv1D) -> bool:
+    taps, *widths = layer.kernel.shape
+    return taps >= _FEWEST_TAPS and min(widths) >= _FEWEST_CHANNELS
+
+
+def _separately(layer: SeparableConv1D, inputs: tf.Tensor, before: int) -> tf.Tensor:
+    """oneDNN is slow at the depthwise kernel's gradient, and at the pointwise convolution."""
+    kernel = tf.convert_to_tensor(layer.depthwise_kernel.value)
+    values = depthwise(inputs, kernel, before, xla=False)
+    if layer.strides != (1,):
+        values = values[:, :: layer.strides[0]]
+    rows = tf.reshape(values, [-1, kernel.shape[1]])
+    rows @= tf.reshape(layer.pointwise_kernel.value, [-1, layer.filters])
+    return tf.reshape(rows, [tf.shape(inputs)[0], -1, layer.filters])
+
+
+def _by_spectra(layer: Conv1D, inputs: tf.Tensor, before: int) -> tf.Tensor:
     """Of [clip, frame, channel], with `before` frames of zeros ahead of a clip."""
+    kernel = tf.convert_to_tensor(layer.kernel.value)
     taps, channels, filters = kernel.shape
     of_kernel, of_tile, inverse = _transforms(taps)
     hop, size, parts = len(inverse), of_tile.shape[1], len(of_kernel)

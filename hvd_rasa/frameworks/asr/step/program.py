@@ -23,7 +23,7 @@ from hvd_rasa.frameworks.asr.conformer.encoder import Encoder, Frames, is_suppor
 from hvd_rasa.frameworks.asr.conformer.subsampling import Plan, Subsampling, causal_subsampling
 from hvd_rasa.frameworks.asr.data.corpus import Batch
 from hvd_rasa.frameworks.asr.step import front_end
-from hvd_rasa.frameworks.asr.step.convolutions import by_spectra, is_long
+from hvd_rasa.frameworks.asr.step.convolutions import stand_in_for
 from hvd_rasa.frameworks.asr.step.joint import FusedJoint, can_fuse, deferring_logits
 from hvd_rasa.frameworks.asr.step.losses import clip_losses, penalties_of
 from hvd_rasa.frameworks.asr.step.recurrent import RECURRENT, recurring
@@ -188,7 +188,7 @@ class Program:
     def _encoding(self, inputs: Inputs) -> Iterator[None]:
         """Has faster equivalents stand in for stock's layers, by the plans in `inputs`."""
         patches = [recurring(x) for x in self._layers if type(x) in RECURRENT]
-        patches += [by_spectra(x) for x in self._layers if is_long(x)]
+        patches += filter(None, map(stand_in_for, self._layers))
         patches += tracing_once([x for x in self._layers if type(x) in KINDS])
         if inputs.sound:
             patches.append(front_end.skipping_silence(self._model.feature_extraction, inputs.sound))
