@@ -110,8 +110,12 @@ def _build(
 
 
 def make(model: BaseModel, batch_size: int) -> None:
+    build_quickly(type(model).make, model, batch_size=batch_size)
+
+
+def build_quickly(stock: Callable[..., object], model: BaseModel, **options: object) -> object:
     with installed([Patch(keras, "Input", _trial_input), building_by_real_calls()]):
-        model.make(batch_size=batch_size)
+        return stock(model, **options)
 
 
 def _trial_input(

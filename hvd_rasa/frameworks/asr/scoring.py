@@ -11,6 +11,7 @@ import tempfile
 from pathlib import Path
 from typing import Callable, Mapping, Sequence
 
+import keras
 import numpy as np
 import pandas as pd
 import tensorflow as tf
@@ -18,6 +19,7 @@ from tensorflow_asr import datasets
 from tensorflow_asr.callbacks import PredictLogger
 from tensorflow_asr.configs import DatasetConfig
 from tensorflow_asr.models.base_model import BaseModel
+from tensorflow_asr.schemas import TrainData
 from tensorflow_asr.scripts import test
 from tensorflow_asr.tokenizers import Tokenizer
 from tensorflow_asr.utils import app_util, env_util
@@ -25,11 +27,15 @@ from tensorflow_asr.utils import app_util, env_util
 from hvd_rasa.cluster.job import current_job
 from hvd_rasa.cluster.ranks import world
 from hvd_rasa.errors import HvdRasaError
+from hvd_rasa.frameworks.asr.data.corpus import Batch
+from hvd_rasa.frameworks.asr.project import build_quickly
+from hvd_rasa.frameworks.asr.step.program import Program
 from hvd_rasa.util.console import counted, logger
 from hvd_rasa.util.files import whole_file
 from hvd_rasa.util.patching import Patch, installed
 
 _DECIDING = "deciding whether to decode"
+_Tokens = Mapping[str, tf.Tensor]  # Of the labels, and of each search.
 
 
 def score(flags: Mapping[str, object], batch_size: int) -> None:
@@ -45,7 +51,8 @@ def score(flags: Mapping[str, object], batch_size: int) -> None:
             Patch(tf.data.Dataset, "map", _in_order),
             Patch(builtins, "input", _ask),
             Patch(BaseModel, "predict", share.predict),
-            Patch(PredictLogger, "on_predict_batch_end", _with_matrices),
+            Patch(BaseModel, "make", build_quickly),
+            Patch(BaseModel, "summary", lambda stock, model: None),
             Patch(app_util, "evaluate_hypotheses", share.evaluate),
         ]
         with installed(patches):
@@ -92,11 +99,13 @@ class _Share:
             clips, ranks = counted(len(self._owners), "clip"), counted(world().size, "rank")
             logger.info(f"decoding {clips} on {ranks}")
         output, writer.output_file_path = writer.output_file_path, str(self._path)
-        if batches is None or not batches.cardinality():
-            writer.on_predict_begin()
-            writer.on_predict_end()
-        else:
-            stock(model, batches, verbose=0, callbacks=[writer])
+        writer.set_model(model)
+        writer.on_predict_begin()
+        if batches is not None:
+            step = prediction_step(model, batches.element_spec)
+            for number, data in enumerate(batches):
+                writer.on_predict_batch_end(number, step(data))
+        writer.on_predict_end()
         shares = current_job().world.gather(self._path.read_bytes().splitlines(keepends=True))
         if shares:
             lines = [iter(share[1:]) for share in shares]
@@ -111,17 +120,27 @@ class _Share:
         return pd.DataFrame() if world().rank else stock(path)
 
 
+def prediction_step(model: BaseModel, spec: TrainData) -> Callable[[TrainData], _Tokens]:
+    """With the savings of training, unless a subclass might give its encoder parts of clips."""
+    is_stock = type(model).__module__.startswith("tensorflow_asr.")
+    if not is_stock or model.jit_compile or keras.config.dtype_policy().name != "float32":
+        return tf.function(
+            model.predict_step, [spec], autograph=False, jit_compile=model.jit_compile
+        )
+    model.compile(optimizer="sgd", jit_compile=False)  # This gives it its loss.
+    program = Program(model, training=False, xla=False, on_cpu=current_job().device.gpu is None)
+
+    def step(data: TrainData) -> _Tokens:
+        (audio, lengths, *_), (labels, counts) = tf.nest.map_structure(np.asarray, data)
+        present, width = np.ones(len(audio), bool), np.int32(audio.shape[1])
+        return program.predict(Batch(audio, lengths, labels, counts, present, width))
+
+    return step
+
+
 def _in_order(stock: Callable[..., object], *arguments: object, **options: object) -> object:
     """Stock lets clips overtake each other, and would then write them beside the wrong paths."""
     return stock(*arguments, **{**options, "deterministic": True})
-
-
-def _with_matrices(
-    stock: Callable[..., None], writer: PredictLogger, batch: int, logs: Mapping[str, object]
-) -> None:
-    """Keras makes a float of a batch that has only one token, and stock then fails on it."""
-    matrices = {name: tf.constant([[int(x)]]) for name, x in logs.items() if isinstance(x, float)}
-    stock(writer, batch, {**logs, **matrices})
 
 
 def _ask(stock: Callable[[str], str], question: str) -> str:

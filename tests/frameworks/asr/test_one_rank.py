@@ -11,6 +11,7 @@ import soundfile
 import tensorflow as tf
 from tensorflow_asr.configs import Config
 from tensorflow_asr.models.transducer.conformer import Conformer
+from tensorflow_asr.schemas import TrainInput, TrainLabel
 from tensorflow_asr.utils import data_util, env_util, keras_util
 
 import hvd_rasa
@@ -23,8 +24,9 @@ from hvd_rasa.frameworks.asr.fit.validation import Validation
 from hvd_rasa.frameworks.asr.flags import read_flags, read_save_flags
 from hvd_rasa.frameworks.asr.project import load_pretrained, load_project
 from hvd_rasa.frameworks.asr.saving import save
+from hvd_rasa.frameworks.asr.scoring import prediction_step
 from tests.frameworks.asr.projects import FLAGS, make_project
-from tests.frameworks.asr.updates import Training, scramble
+from tests.frameworks.asr.updates import Training, assert_close, scramble
 
 pytestmark = pytest.mark.slow
 ALL_FLAGS = [*FLAGS, "--dataset-type", "slice"]
@@ -85,6 +87,45 @@ def test_update_with_the_examples_options_is_stocks(here, model, options):
     training = Training("--bs", 3)
     training.check_against_stock()
     training.check_decoding()
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        "ctc",
+        *(
+            pytest.param(x, marks=pytest.mark.thorough)
+            for x in ("transducer", "contextnet", "rnnt", "deepspeech2", "transformer")
+        ),
+    ],
+)
+def test_scoring_gives_stocks_greedy_and_beam_search(here, model):
+    """The clips are of all lengths from none, and padded further, as they are with metadata."""
+    make_project(here, model, clips=1, decoder={"beam_width": 2})
+    model = load_project(read_flags(ALL_FLAGS)).model
+    scramble(model)
+    lengths = np.array([5000, 0, 1, 159, 2560], np.int32)
+    audio = np.random.default_rng(0).normal(size=[5, 6000]) * (np.arange(6000) < lengths[:, None])
+    labels = TrainLabel(tf.ones([5, 2], tf.int32), tf.fill([5], 2))
+    data = TrainInput(tf.constant(audio, tf.float32), tf.constant(lengths), *labels), labels
+    specs = tf.nest.map_structure(lambda x: tf.TensorSpec([None] * x.ndim, x.dtype), data)
+    stock = tf.function(model.predict_step, [specs], autograph=False)(data)
+    assert np.any(stock["tokens"]) and np.any(stock["beam_tokens"])
+    ours = prediction_step(model, specs)(data)
+    tf.nest.map_structure(np.testing.assert_array_equal, ours, stock)
+
+
+def test_a_subclass_is_scored_by_stocks_layers(here):
+    class Halving(Conformer):
+        def predict_step(self, data):
+            features, lengths = self.feature_extraction((data[:, :1600], tf.constant([1600])))
+            return self.encoder((features, lengths))[0]
+
+    make_project(here, "transducer", clips=1)
+    model = load_project(read_flags(ALL_FLAGS)).model
+    model.__class__, audio = Halving, tf.random.stateless_normal([1, 3200], [1, 2])
+    ours = prediction_step(model, tf.TensorSpec([1, None]))(audio)
+    assert_close([ours], [model.predict_step(audio)])
 
 
 def test_filler_rows_stay_out_of_batch_norm_under_xla(here):

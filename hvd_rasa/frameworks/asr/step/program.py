@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import re
-from typing import Callable, Iterator, NamedTuple
+from typing import Any, Callable, Iterator, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -73,7 +73,7 @@ class Program:
             and not self.is_one_program
         )
         self._traced: dict[object, Callable[[Inputs], Outcome]] = {}
-        self._decoder: Callable[[Inputs], tf.Tensor] | None = None
+        self._searches: dict[object, Callable[[Inputs], Any]] = {}
 
     def run(self, batch: Batch, key: np.ndarray = _ANY_KEY) -> Outcome:
         inputs = self.inputs_for(batch, key)
@@ -89,12 +89,11 @@ class Program:
 
     def decode(self, batch: Batch) -> np.ndarray:
         """The tokens of the model's own greedy search."""
-        inputs = self.inputs_for(batch)
-        with optimising_graphs(True):
-            if not self._decoder:
-                function = tf.function(self._decode, autograph=False)
-                self._decoder = function.get_concrete_function(self._signature(inputs))
-            return self._decoder(inputs).numpy()
+        return self._search(self._greedy, batch).numpy()
+
+    def predict(self, batch: Batch) -> dict[str, tf.Tensor]:
+        """What the model's `predict_step` gives, with any beam search."""
+        return self._search(self._predict_step, batch)
 
     def inputs_for(self, batch: Batch, key: np.ndarray = _ANY_KEY) -> Inputs:
         front, sound = self._model.feature_extraction, None
@@ -172,8 +171,20 @@ class Program:
             loss = model.tfasr_compute_loss(inputs, targets, outputs, training=self._training)
         return Outcome(loss, by_clip[0] if by_clip else tf.where(batch.present, loss, 0.0))
 
-    def _decode(self, given: Inputs) -> tf.Tensor:
-        model, batch = self._model, given.batch
+    def _search(self, search: Callable[[Batch], Any], batch: Batch) -> Any:
+        def run(given: Inputs) -> Any:
+            with self._encoding(given):
+                return search(given.batch)
+
+        inputs = self.inputs_for(batch)
+        with optimising_graphs(True):
+            if search not in self._searches:
+                function = tf.function(run, autograph=False)
+                self._searches[search] = function.get_concrete_function(self._signature(inputs))
+            return self._searches[search](inputs)
+
+    def _greedy(self, batch: Batch) -> tf.Tensor:
+        model = self._model
         starts = (
             model.get_initial_tokens,
             model.get_initial_encoder_states,
@@ -181,8 +192,11 @@ class Program:
         )
         rows = tf.shape(batch.audio)[0]
         inputs = PredictInput(batch.audio, batch.audio_lengths, *(make(rows) for make in starts))
-        with self._encoding(given):
-            return model.recognize(inputs=inputs).tokens
+        return model.recognize(inputs=inputs).tokens
+
+    def _predict_step(self, batch: Batch) -> dict[str, tf.Tensor]:
+        inputs = TrainInput(batch.audio, batch.audio_lengths, None, None)
+        return self._model.predict_step((inputs, TrainLabel(batch.labels, batch.label_lengths)))
 
     @contextlib.contextmanager
     def _encoding(self, inputs: Inputs) -> Iterator[None]:
