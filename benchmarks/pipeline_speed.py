@@ -6,16 +6,15 @@ launch/with-env rasa python -m benchmarks.pipeline_speed OUT [speed] [memory]
 from __future__ import annotations
 
 import argparse
-import json
 import os
 import statistics
-import subprocess
 import sys
 from pathlib import Path
 from typing import Any, Sequence
 
 from matplotlib.figure import Figure
 
+from benchmarks.runs import run_quietly
 from hvd_rasa.pipeline.engine.schedules import SCHEDULES
 
 _MEMORY = ["1024", "8", "16", "2"]  # Width, blocks, rows and steps.
@@ -26,13 +25,8 @@ def measure(out: Path, ranks: int, cores: int, *arguments: str) -> list[dict[str
     allowed = ",".join(map(str, sorted(os.sched_getaffinity(0))[:cores]))
     launcher = ["horovodrun", "-np", str(ranks)] if ranks > 1 else []
     job = [sys.executable, "-m", "benchmarks.pipeline_job", *arguments]
-    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[1])}
-    # The ranks measure themselves. A process that watched them would take time from one's core.
-    command = ["timeout", "3600", "taskset", "-c", allowed, *launcher, *job]
-    with open(out / "log.txt", "a") as log:
-        if subprocess.call(command, cwd=out, env=environment, stdout=log, stderr=log):
-            raise SystemExit(f"A job failed: see {log.name}")
-    return json.loads((out / "result.json").read_text())
+    command = ["taskset", "-c", allowed, *launcher, *job]
+    return run_quietly(command, out, PYTHONPATH=str(Path(__file__).parents[1]))
 
 
 def speed(out: Path, rows: int, schedules: Sequence[str], rounds: int) -> None:

@@ -3,19 +3,31 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import math
 import os
 import shutil
 import statistics
+import subprocess
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, NamedTuple, Sequence
 
 import psutil
 
 _TIMEOUT = 2 * 3600
 Edit = Callable[[Path], None]
+
+
+class Row(NamedTuple):
+    name: str  # What was timed. The others are seconds.
+    stock: float
+    ours: float
+
+    @property
+    def gain(self) -> float:
+        return self.stock / self.ours
 
 
 @dataclass
@@ -41,6 +53,17 @@ def copy_project(source: Path, folder: Path, edits: Sequence[Edit]) -> None:
         path.chmod(0o755 if path.is_dir() else 0o644)
     for edit in edits:
         edit(folder)
+
+
+def run_quietly(command: Sequence[str], folder: Path, **variables: str) -> Any:
+    """For a job that times itself, whose core a watcher would share. Returns its `result.json`."""
+    result, environment = folder / "result.json", {**os.environ, **variables}
+    result.write_text("null")
+    with open(folder / "log.txt", "a") as log:
+        limited = ["timeout", str(_TIMEOUT), *command]
+        if subprocess.call(limited, cwd=folder, env=environment, stdout=log, stderr=log):
+            raise SystemExit(f"A job failed: see {log.name}")
+    return json.loads(result.read_text())
 
 
 def watch(

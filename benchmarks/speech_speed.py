@@ -19,7 +19,7 @@ from typing import Mapping, Sequence
 
 import numpy as np
 
-from benchmarks.runs import copy_project, watch
+from benchmarks.runs import Row, copy_project, watch
 from hvd_rasa.batching.buckets import BucketPlan
 
 # Stock TensorFlowASR with another seed, and with a clock on each update.
@@ -59,7 +59,6 @@ FAMILIES = {
 }
 _SIZES = {**FAMILIES, "long-clips": (4, 8), "ctc": (16, 16), "transducer": (16, 16)}
 _CASES = (*_SIZES, "accuracy", "buckets")
-Row = tuple[str, float, float]  # What was timed, stock's seconds, and those of two ranks.
 
 
 @dataclass
@@ -186,20 +185,17 @@ def _learn_pieces(transcripts: Sequence[str], folder: Path) -> None:
     )
 
 
-def rows(data: Path, out: Path, cases: Sequence[str] = (*FAMILIES,), epochs: int = 2) -> list[Row]:
+def rows(data: Path, out: Path, case: str, epochs: int = 2) -> list[Row]:
     """A steady step and the time to the first update. `data` is AN4, or the long clips."""
-    found = []
-    for case in cases:
-        batch, steps = _SIZES[case]
-        runs = Runs(data, case.replace("long-clips", "transducer"), batch, epochs, steps)
-        # A snapshot takes at most 2% of a long run, but might fall within these few steps.
-        ours = runs.train(out / case, 2, variables={"HVD_RASA_SNAPSHOT_SECONDS": "3600"})
-        stock = runs.train(out / f"{case}-stock", 0)
-        found += [
-            (f"{case}, a step", stock.steady_epoch / steps, ours.steady_epoch / steps),
-            (f"{case}, the first update", stock.first_update, ours.first_update),
-        ]
-    return found
+    batch, steps = _SIZES[case]
+    runs = Runs(data, case.replace("long-clips", "transducer"), batch, epochs, steps)
+    # A snapshot takes at most 2% of a long run, but might fall within these few steps.
+    ours = runs.train(out / case, 2, variables={"HVD_RASA_SNAPSHOT_SECONDS": "3600"})
+    stock = runs.train(out / f"{case}-stock", 0)
+    return [
+        Row("a step", stock.steady_epoch / steps, ours.steady_epoch / steps),
+        Row("the first update", stock.first_update, ours.first_update),
+    ]
 
 
 def main() -> None:
@@ -222,8 +218,8 @@ def main() -> None:
         elif case == "buckets":
             Runs(data, "ctc", 16, 20).compare_buckets(out)
         else:
-            for name, stock, ours in rows(data, out, [case], arguments.epochs):
-                print(f"{name}: stock {stock:.2f} s, two ranks {ours:.2f} s, {stock / ours:.2f}x")
+            for name, stock, ours in rows(data, out, case, arguments.epochs):
+                print(f"{case}, {name}: {stock:.2f} s against {ours:.2f} s, {stock / ours:.2f}x")
 
 
 if __name__ == "__main__":
