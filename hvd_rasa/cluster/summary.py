@@ -41,7 +41,22 @@ def _advice(report: Report, wall: float) -> str | None:
         return slow_paths[0]
     waited = sum(x["seconds"]["waiting"] for rank in ranks for x in rank["components"].values())
     share = waited / (wall * len(ranks))
-    if wall < _WORTH_ADVICE_SECONDS or share < _WAITING_TOO_MUCH or len(ranks) == 1:
+    if wall < _WORTH_ADVICE_SECONDS or len(ranks) == 1:
         return None
+    if share < _WAITING_TOO_MUCH:
+        return _too_small(ranks)
     enough = min(len(ranks) - 1, max(1, round((1 - share) * len(ranks))))
     return f"the ranks waited for {share:.0%} of their time, so try {counted(enough, 'rank')}."
+
+
+def _too_small(ranks: list[Report]) -> str | None:
+    for name, team in placement_of(ranks).items():
+        seconds = ranks[team[0]]["components"][name]["seconds"]
+        fixed = seconds["communication"] + seconds["waiting"]
+        steps = fixed + seconds["compute"] + seconds["input"]
+        if len(team) > 1 and steps >= _WORTH_ADVICE_SECONDS and fixed >= steps / 2:
+            return (
+                f"{name} is too small to gain from more ranks: communication and waiting took "
+                f"{fixed / steps:.0%} of its steps' time."
+            )
+    return None

@@ -58,6 +58,15 @@ def test_the_summary_gives_at_most_one_piece_of_advice():
     assert summary.endswith("advice: this was slow") and summary.count("advice") == 1
 
 
+def test_a_model_whose_steps_are_mostly_communication_is_called_too_small():
+    small = report_of((30, 10), (30, 10))
+    assert "advice" not in summarise_report(small)
+    small["ranks"][0]["components"]["DIET"]["seconds"].update(communication=60, preparation=500)
+    assert "too small to gain from more ranks: communication and waiting took 70%" in (
+        summarise_report(small)
+    )
+
+
 def test_a_report_of_the_first_release_is_drawn_and_another_file_is_named(tmp_path):
     path = tmp_path / "r.json"
     path.write_text(json.dumps(report_of((9, 1), (8, 2))), encoding="utf-8-sig")
