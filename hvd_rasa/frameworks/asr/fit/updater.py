@@ -117,7 +117,9 @@ class Updater:
             self._add(outcome.gradients, tf.constant(clips), tf.constant(True))
         if not self._has_updated:
             self._has_updated = True
-            gc.enable()
+            if not gc.isenabled():
+                gc.freeze()  # The graphs stay, and each pass over them would take half a second.
+                gc.enable()
             return_freed_memory()  # What optimising the graphs took.
         return loss
 
