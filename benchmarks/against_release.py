@@ -12,14 +12,14 @@ import os
 import statistics
 import subprocess
 from pathlib import Path
-from typing import Callable
+from typing import Any, Callable, Sequence
 
 from benchmarks import rasa_runs, speech_speed
-from benchmarks.runs import copy_project, watch
+from benchmarks.runs import Edit, copy_project, watch
 
 _CHECKOUT = Path(__file__).resolve().parents[1]
 _CORES = sorted(os.sched_getaffinity(0))[:2]
-# It gets a checkout, the data and a folder, and returns seconds by the name of each measure.
+# It gets a checkout, the data and a folder, and returns each measure by its name.
 Case = Callable[[Path, Path, Path], "dict[str, float]"]
 
 
@@ -31,11 +31,22 @@ def _variables(checkout: Path, stack: str) -> dict[str, str]:
     return {"PATH": path.strip(), "PYTHONPATH": str(checkout)}
 
 
-def _rasa(project: str, checkout: Path, data: Path, folder: Path) -> dict[str, float]:
-    copy_project(data / project, folder, [rasa_runs.with_epochs(10)])
-    command = ["train"] if project == "sara" else ["train", "nlu"]
-    run = rasa_runs.train(folder, command, 2, _CORES, **_variables(checkout, "rasa"))
-    return {"whole command": run.seconds, "steady epoch": run.steady_epoch}
+def _rasa(
+    project: str, *edits: Edit, ranks: int = 2, cores: Sequence[int] = _CORES, **settings: str
+) -> Case:
+    def case(checkout: Path, data: Path, folder: Path) -> dict[str, float]:
+        copy_project(data / project, folder, [rasa_runs.with_epochs(10), *edits])
+        command = ["train"] if project == "sara" else ["train", "nlu"]
+        variables = {**_variables(checkout, "rasa"), **settings}
+        run = rasa_runs.train(folder, command, ranks, cores, **variables)
+        measures = {"whole command": run.seconds, "peak GiB": run.memory / 2**30}
+        for rank in run.report["ranks"]:
+            for name, component in rank["components"].items():
+                if later := component["epoch_seconds"][1:]:
+                    measures[f"steady epoch of {name}"] = statistics.mean(later)
+        return measures
+
+    return case
 
 
 def _first_step(project: str, checkout: Path, data: Path, folder: Path) -> dict[str, float]:
@@ -66,11 +77,19 @@ def _script(
     return {"first round": first, "later rounds": statistics.median(later)}
 
 
+_SHORT = rasa_runs.with_epochs(3), rasa_runs.with_diet(batch_size=160)
+_SPLIT: dict[str, Any] = {"HVD_RASA_PLACEMENT": "split"}
 _KERAS_JOB = str(_CHECKOUT / "benchmarks/keras_job.py")
 _PIPELINE_JOB = ["-m", "benchmarks.pipeline_job", "384", "4", "64", "10", "1f1b"]
 CASES: dict[str, Case] = {
-    "hwu64": functools.partial(_rasa, "hwu64"),
-    "sara": functools.partial(_rasa, "sara"),
+    "hwu64": _rasa("hwu64"),
+    "sara": _rasa("sara"),
+    "sara-split": _rasa("sara", **_SPLIT),
+    "no-entities": _rasa("hwu64", *_SHORT, rasa_runs.without_entities),
+    "one-on-one-core": _rasa("hwu64", *_SHORT, ranks=1, cores=_CORES[:1]),
+    "eight-on-one-core": _rasa("hwu64", *_SHORT, ranks=8, cores=_CORES[:1], **_SPLIT),
+    "graph": _rasa("hwu64", *_SHORT, HVD_RASA_ENGINE="graph"),
+    "xla": _rasa("hwu64", *_SHORT, HVD_RASA_ENGINE="xla"),
     "hwu64-start": functools.partial(_first_step, "hwu64"),
     "sara-start": functools.partial(_first_step, "sara"),
     "speech": _speech,
@@ -92,7 +111,7 @@ def compare(name: str, other: Path, data: Path, out: Path, rounds: int) -> None:
         mine, theirs = ([run[measure] for run in runs[side]] for side in checkouts)
         listed = [", ".join(f"{x:.2f}" for x in seconds) for seconds in (mine, theirs)]
         ratio = statistics.median(mine) / statistics.median(theirs)
-        print(f"{name}, {measure}: {ratio:.3f} ({listed[0]} s against {listed[1]} s)", flush=True)
+        print(f"{name}, {measure}: {ratio:.3f} ({listed[0]} against {listed[1]})", flush=True)
 
 
 def main() -> None:

@@ -16,7 +16,7 @@ from benchmarks.runs import Edit, Measured, watch
 
 # Stock Rasa, with a clock on its epochs and a count of its updates.
 _TIMED_STOCK = """
-import json, sys, time
+import json, os, sys, time
 from rasa.__main__ import main
 from rasa.utils.tensorflow.callback import RasaTrainingLogger as Logger
 def begin(self, epoch, logs=None): self.start = time.perf_counter()
@@ -25,6 +25,8 @@ def end(self, epoch, logs=None, stock=Logger.on_epoch_end):
     row = [self.model.name, time.perf_counter() - self.start, int(self.model.optimizer.iterations)]
     with open("epochs.jsonl", "a") as file: print(json.dumps(row), file=file)
 Logger.on_epoch_begin, Logger.on_epoch_end = begin, end
+if "QUICK_CRF" in os.environ:
+    from benchmarks import quick_crf
 main()
 """
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import itertools
 import json
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -171,6 +172,14 @@ def accuracy(bench: Bench) -> None:
     bench.train("per-rank-batch", "hwu64", 4, score=runs.score_nlu, settings=per_rank)
 
 
+def seeds(bench: Bench) -> None:
+    quick = {"QUICK_CRF": "1", "PYTHONPATH": str(Path(__file__).parents[1])}
+    for seed, side in itertools.product((1, 2, 3), ("native", "xla", "stock")):
+        ranks, settings = (0, quick) if side == "stock" else (2, {"HVD_RASA_ENGINE": side})
+        edits = [runs.with_diet(random_seed=seed)]
+        bench.train(f"{side}-seed-{seed}", "hwu64", ranks, edits, runs.score_nlu, settings)
+
+
 def engines(bench: Bench) -> None:
     stock = bench.train("hwu64-stock", "hwu64", 0, score=runs.score_nlu)
     for engine, target in {"graph": "4", "xla": "2.5"}.items():
@@ -195,7 +204,7 @@ def options(bench: Bench) -> None:
         bench.train(name, "long_message", 2, [runs.with_epochs(2)], settings=settings)
 
 
-_MAIN = hwu64, sara, no_crf, scaling, long_message, accuracy
+_MAIN = hwu64, sara, no_crf, scaling, long_message, accuracy, seeds
 _PIPELINES = slow_projects, texts, spacy, bert, relative_attention
 CASES = {
     case.__name__: case for case in (*_MAIN, one_core, *_PIPELINES, engines, engines_sara, options)
