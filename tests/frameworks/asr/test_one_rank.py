@@ -335,7 +335,8 @@ def test_validation_scores_what_stock_decodes(here, head, capfd):
     validation.add(step)
     assert validation.finish() == pytest.approx(expected, rel=1e-5)
 
-    training.updater.evaluation._decoder, model.recognize = None, None
+    training.updater.evaluation._searches.clear()
+    model.recognize = None
     validation.add(step)
     assert list(validation.finish()) == ["loss"] and "no error rates" in capfd.readouterr().err
 
