@@ -46,7 +46,7 @@ def fits_in(folder: Path | str, engine: str) -> list[Fit]:
             )
         )
         with on_this_rank(train=stop), contextlib.suppress(_Prepared):
-            rasa.model_training.train("domain.yml", "config.yml", ["data"])
+            rasa.model_training.train("domain.yml", "config.yml", ["data"], force_training=True)
     return fits
 
 

@@ -125,6 +125,14 @@ def inside_xla() -> bool:
     return tf.__internal__.get_enclosing_xla_context() is not None
 
 
+def move_shapes_to_host(graph: tf.Graph) -> None:
+    """Gradients work out shapes with these. A GPU would have to stop and send each result back."""
+    for op in graph.get_operations():
+        if op.type in ("DynamicStitch", "GatherV2", "Prod") and op.outputs[0].dtype == tf.int32:
+            op._clear_attr("_class")
+            op._set_device("/device:CPU:0")
+
+
 def uses_onednn() -> bool:
     return _pywrap_util_port.IsMklEnabled()
 

@@ -1,6 +1,6 @@
-"""Exports the compiled programs of a DIET update, with inputs and this CPU's results.
+"""Exports the compiled programs of a Rasa model's update, with inputs and this CPU's results.
 
-launch/with-env rasa python -m benchmarks.gpu_replay.export PROJECT FILE
+launch/with-env rasa python -m benchmarks.gpu_replay.export PROJECT FILE [--model TED]
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
+from rasa.nlu.classifiers.diet_classifier import DIET
 
 from benchmarks.gpu_replay.baseline import stock_step
 from benchmarks.gpu_replay.bundle import Bundle
@@ -39,32 +40,33 @@ def export(fit: Fit) -> Bundle:
     def passes(buffer: tf.Tensor) -> tf.Tensor:
         return engine.gradient([call._replace(arguments=[buffer])], decodes=False).gradient
 
-    exporter.add("passes", passes, [tf.constant(call.arguments[0])], GRADIENT)
+    used = [*model.variables, call.program.sums]
+    exporter.add("passes", passes, [tf.constant(call.arguments[0])], GRADIENT, used)
     gradient = exporter.seed(GRADIENT, [length], 0.01)
     synchroniser = synchroniser_of(model.optimizer)
     assert synchroniser
     exporter.add("update", synchroniser.compiled_update, [gradient])
     engine.end_training()
-    exporter.add(
-        "baseline",
-        *stock_step(model, OwnModel.arguments(data, step, np.arange(len(batch)))),
-        "loss",
-    )
-    exporter.bundle.updates = {"hvd-rasa": ["passes", "update"], "baseline": ["baseline"]}
+    exporter.bundle.updates = {"hvd-rasa": ["passes", "update"]}
+    if isinstance(model, DIET):  # The shapes of stock's TED depend on values, which XLA refuses.
+        arrays = OwnModel.arguments(data, step, np.arange(len(batch)))
+        exporter.add("baseline", *stock_step(model, arrays), "loss")
+        exporter.bundle.updates["baseline"] = ["baseline"]
     return exporter.bundle
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("project", type=Path, help="a Rasa project with a DIETClassifier")
+    parser.add_argument("project", type=Path, help="a Rasa project")
     parser.add_argument("file", type=Path, help="the file to write")
+    parser.add_argument("--model", default="DIET", help="how its name begins (default: DIET)")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         copy_project(arguments.project, Path(scratch, "project"), [])
         fits = fits_in(Path(scratch, "project"), "xla")
-    fit = next((fit for fit in fits if "DIET" in fit.task.name), None)
+    fit = next((fit for fit in fits if fit.task.name.startswith(arguments.model)), None)
     if not fit:
-        parser.error(f"{arguments.project} trains no DIETClassifier")
+        parser.error(f"{arguments.project} trains only {[fit.task.name for fit in fits]}")
     export(fit).save(arguments.file)
     print(f"wrote {arguments.file}: {arguments.file.stat().st_size / 1e6:.1f} MB")
 

@@ -34,10 +34,14 @@ class Exporter:
         function: tf.types.experimental.GenericFunction,
         arguments: Sequence[tf.Tensor],
         result: str | None = None,
+        hidden: Sequence[tf.Variable] = (),
     ) -> None:
-        """`result` names the first one. If there is none, the variables are what is checked."""
+        """`result` names the first one. If there is none, the variables are what is checked.
+
+        `hidden` has the variables that the function knows only by their handles.
+        """
         traced = function.get_concrete_function(*arguments)
-        variables = {id(x.handle): x for x in traced.variables}
+        variables = {id(x.handle): x for x in (*traced.variables, *hidden)}
         hlo = function.experimental_get_compiler_ir(*arguments)(stage="hlo_serialized")
         module = HloModuleProto.FromString(hlo)
         shape, offered = module.host_program_shape, iter([*arguments, *traced.captured_inputs])

@@ -28,7 +28,8 @@ def count_rows(batch: object) -> tf.Tensor:
 def part_of(count: tf.Tensor, parts: int | tf.Tensor, number: int | tf.Tensor) -> list[tf.Tensor]:
     """The start and the length of one of the parts that `np.array_split` makes."""
     each, more = count // parts, count % parts
-    return [number * each + tf.minimum(number, more), each + tf.cast(number < more, tf.int32)]
+    start, end = (x * each + tf.minimum(x, more) for x in (number, number + 1))
+    return [start, end - start]
 
 
 def cut(batch: object, start: int | tf.Tensor, length: int | tf.Tensor) -> Any:
@@ -49,7 +50,7 @@ def cut_or_filler(batch: object, start: tf.Tensor, length: tf.Tensor) -> Any:
 
 def with_a_row(batch: object) -> Any:
     """Gives an empty batch one row of zeros."""
-    missing = tf.cast(tf.equal(count_rows(batch), 0), tf.int32)
+    missing = 1 - tf.minimum(count_rows(batch), 1)  # A GPU would do a cast, and send it back.
 
     def of(tensor: Any) -> Any:
         if isinstance(tensor, tf.SparseTensor):

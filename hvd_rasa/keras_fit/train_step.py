@@ -136,7 +136,10 @@ class StepWrapper:
         return logs
 
     def _call(self, data: object) -> Logs:
-        return keras_compat.as_keras_calls(self._step)(data)
+        logs = keras_compat.as_keras_calls(self._step)(data)
+        if not (tf.executing_eagerly() or keras_compat.inside_xla()):
+            keras_compat.move_shapes_to_host(tf.compat.v1.get_default_graph())
+        return logs
 
     def _draws_are_paused(self) -> bool:
         """An optimizer's noise is alike on all ranks, and a divided call has its own key."""

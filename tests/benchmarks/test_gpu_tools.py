@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from benchmarks.gpu_replay.bundle import Bundle
-from tests.frameworks.rasa.projects import bare_diet, diet, make_project
+from tests.frameworks.rasa.projects import bare_diet, diet, make_project, ted
 from tests.ranks import CHECKOUT, run
 
 pytestmark = [pytest.mark.slow, pytest.mark.thorough]
@@ -47,6 +47,15 @@ def test_jax_alone_replays_an_export_and_notices_a_wrong_result(tmp_path, jax_re
     bundle.save(file)
     done = run([*replay, 0])
     assert done.status != 0 and "A result differs by more than" in done.output
+
+
+def test_jax_alone_replays_ted(tmp_path, jax_replay):
+    project, file = make_project(tmp_path / "project", policies=[ted()]), tmp_path / "ted.npz"
+    export = ["-m", "benchmarks.gpu_replay.export", project, file, "--model", "TED"]
+    run([sys.executable, *export]).succeeded()
+    output = run([*jax_replay, file, "--steps", 1]).succeeded().output
+    assert re.findall(r"(\S+): differs from", output) == ["passes", "update"]
+    assert "TEDPolicy0" in output and "ms an update" in output
 
 
 def test_the_table_has_stock_and_each_number_of_ranks(tmp_path):

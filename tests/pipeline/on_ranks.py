@@ -10,6 +10,8 @@ import hvd_rasa
 from examples.pipeline.transformer import transformer
 from hvd_rasa import callbacks
 from hvd_rasa.cluster.ranks import world
+from hvd_rasa.pipeline.engine.grid import Grid
+from hvd_rasa.pipeline.engine.links import Links
 from tests.pipeline import models
 from tests.pipeline.models import LOSS, Interrupt, Interruption, plain_updates, sgd
 
@@ -66,6 +68,25 @@ def test_ten_updates_are_those_of_plain_keras(reference, stages, schedule, recom
         assert pipeline.train_on_batch(*batch) == pytest.approx(logs, abs=1e-4)
     assert_gathers(pipeline, reference[0])
     assert pipeline._runner.partition.engine.stage.traces == 1
+
+
+@pytest.mark.parametrize("as_on_a_gpu", [False, True])
+def test_tensors_of_any_type_and_size_arrive_in_order(as_on_a_gpu):
+    def tensors(number):
+        large = tf.reshape(tf.range(300_000.0) + number, [3, -1, 2])
+        rest = [tf.constant(number), tf.zeros([0, 3]), tf.constant([True, False])]
+        return [None, large, tf.cast(large[0], tf.bfloat16), None, *rest]
+
+    grid = Grid(2)
+    links, other = Links(grid.chain), 1 - grid.stage
+    links._on_gpu = as_on_a_gpu
+    for number in range(3):
+        links.send(tensors(number + 10 * grid.stage), other)
+    for number in range(3):
+        for found, sent in zip(links.receive(other), tensors(number + 10 * other), strict=True):
+            assert (found is None) == (sent is None)
+            assert sent is None or (found.shape == sent.shape and tf.reduce_all(found == sent))
+    links.flush()
 
 
 def assert_trains_as_keras(make, batches, pipeline_options, rate=0.1, **options):

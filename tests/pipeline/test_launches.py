@@ -10,6 +10,7 @@ from tests.ranks import mpirun, run_tests
 pytestmark = pytest.mark.slow
 TEN_UPDATES = "on_ranks.py::test_ten_updates_are_those_of_plain_keras"
 ON_BOTH = [
+    "on_ranks.py::test_tensors_of_any_type_and_size_arrive_in_order",
     "on_ranks.py::test_tuples_integers_weights_and_added_losses",
     "on_ranks.py::test_fit_with_callbacks_then_evaluate_and_predict",
     "on_ranks.py::test_a_sequence_is_told_of_each_epoch_and_replicas_follow_a_callback",
@@ -38,6 +39,16 @@ SOME_PIPELINES = ON_KERAS_3 if version("keras").startswith("3.") else ON_KERAS_2
 )
 def test_pipelines_on_four_ranks(tests):
     run_tests(mpirun(4), Path(__file__).parent, tests)
+
+
+@pytest.mark.thorough
+def test_replicas_and_tied_weights_add_up_through_horovod_as_on_gpus(tmp_path):
+    tests = [f"{TEN_UPDATES}[{case}]" for case in ("two-zero-bubble-kept", "four-1f1b-kept")]
+    settings = {"HVD_RASA_TRANSPORT": "horovod", "HOROVOD_TIMELINE": tmp_path / "timeline.json"}
+    run_tests(mpirun(4), Path(__file__).parent, tests, **settings)
+    # With four stages, only the first and the last share a weight.
+    timeline = settings["HOROVOD_TIMELINE"].read_text()
+    assert timeline.count('"name": "ALLREDUCE"') >= 10 * 3
 
 
 @pytest.mark.thorough

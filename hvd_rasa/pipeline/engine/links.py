@@ -1,20 +1,23 @@
 """Sends activations and gradients to a neighbouring stage: a header, and then each tensor's bytes.
 
-A thread downloads and sends them while the stage computes. The stage receives them itself, which a
+Threads download and send them while the stage computes. The stage receives them itself, which a
 GPU need not wait for, since it is still at work on the kernels that were launched before.
 """
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
+import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Iterator, Sequence
+from typing import Callable, Iterator, Sequence
 
 import numpy as np
 import tensorflow as tf
 
+from hvd_rasa.cluster.graph_calls import HOST
 from hvd_rasa.cluster.group import Group, pause
 from hvd_rasa.cluster.job import current_job
 from hvd_rasa.kernels.arrays import empty
@@ -29,12 +32,18 @@ class Links:
         self._comm = chain.twin.comm
         # With a thread for each neighbour, one that is busy does not hold up the other.
         self._senders = {chain.rank + way: ThreadPoolExecutor(1) for way in (-1, 1)}
+        self._downloader = ThreadPoolExecutor(1)
         self._sending: list[Future[None]] = []
-        self._shares_core = current_job().device.gpu is None
+        self._on_gpu = current_job().device.gpu is not None
 
     def send(self, tensors: Sequence[tf.Tensor | None], stage: int) -> None:
-        """Returns at once."""
-        self._sending.append(self._senders[stage].submit(self._deliver, tensors, stage))
+        """Waits neither for the tensors nor for the neighbour."""
+        header: list[int] = []
+        for x in tensors:
+            header += [_NONE] if x is None else [x.dtype.as_datatype_enum, x.ndim, *x.shape]
+        given = [x for x in tensors if x is not None]
+        delivery = self._download(given) if self._on_gpu else lambda: given
+        self._sending.append(self._senders[stage].submit(self._deliver, header, delivery, stage))
 
     def has_arrived(self, stage: int) -> bool:
         return self._comm.Iprobe(stage, _HEADER)
@@ -67,16 +76,27 @@ class Links:
         self._comm.Recv(raw, stage, _BYTES)
         return tf.constant(raw.view(dtype.as_numpy_dtype).reshape(shape))
 
-    def _deliver(self, tensors: Sequence[tf.Tensor | None], stage: int) -> None:
-        header = []
-        for x in tensors:
-            header += [_NONE] if x is None else [x.dtype.as_datatype_enum, x.ndim, *x.shape]
-        buffers = [np.ravel(x).view(np.uint8) for x in tensors if x is not None]
+    def _download(self, tensors: Sequence[tf.Tensor]) -> Callable[[], Sequence[tf.Tensor]]:
+        """A copy waits for all kernels that were launched before it, so it must start now."""
+        to_host, has_started = _copier(tuple(x.dtype for x in tensors)), threading.Event()
+
+        def copy() -> Sequence[tf.Tensor]:
+            has_started.set()
+            return to_host(*tensors)
+
+        copying = self._downloader.submit(copy)
+        has_started.wait()
+        return copying.result
+
+    def _deliver(
+        self, header: list[int], tensors: Callable[[], Sequence[tf.Tensor]], stage: int
+    ) -> None:
+        buffers = [np.ravel(x).view(np.uint8) for x in tensors()]
         taken = self._comm.Issend(np.array(header, np.int64), stage, _HEADER)
         requests = [self._comm.Isend(buffer, stage, _BYTES) for buffer in buffers]
         # MPI's waits spin, which takes half of a core that also computes. So without a GPU, the
         # wait begins only once the neighbour is receiving.
-        while self._shares_core and not taken.Test():
+        while not (self._on_gpu or taken.Test()):
             time.sleep(_NAP_SECONDS)
         taken.Waitall([taken, *requests])
 
@@ -85,3 +105,15 @@ class Links:
         for sent in [x for x in self._sending if x.done()]:
             self._sending.remove(sent)
             sent.result()
+
+
+@functools.lru_cache(maxsize=None)
+def _copier(dtypes: Sequence[tf.DType]) -> Callable[..., Sequence[tf.Tensor]]:
+    """An eager copy would first wait for the whole GPU."""
+
+    def to_host(*tensors: tf.Tensor) -> list[tf.Tensor]:
+        with tf.device(HOST):
+            return list(map(tf.identity, tensors))
+
+    specs = (tf.TensorSpec(None, dtype) for dtype in dtypes)
+    return tf.function(to_host, autograph=False).get_concrete_function(*specs)

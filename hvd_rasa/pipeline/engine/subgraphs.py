@@ -6,7 +6,7 @@ from typing import AbstractSet, Iterable, Mapping, Sequence
 
 import tensorflow as tf
 
-from hvd_rasa.keras_compat import call_on_tensors
+from hvd_rasa.keras_compat import call_on_tensors, move_shapes_to_host
 
 Operations = AbstractSet[tf.Operation]
 Values = Mapping[str, tf.Tensor]  # By the name that each has in the traced graph.
@@ -34,6 +34,7 @@ def descendants(sources: Iterable[tf.Operation]) -> set[tf.Operation]:
 
 class Cutter:
     def __init__(self, function: tf.types.experimental.ConcreteFunction) -> None:
+        move_shapes_to_host(function.graph)
         self.places = {op: place for place, op in enumerate(function.graph.get_operations())}
         count = len(function.inputs) - len(function.captured_inputs)
         self.arguments = [tensor.name for tensor in function.inputs[:count]]
@@ -75,8 +76,6 @@ class Cutter:
             node.input[:] = [*inputs, *(f"^{x.name}" for x in earlier if x in operations)]
             if "_class" in node.attr:  # It may name an operation that is left out.
                 del node.attr["_class"]
-            if _finds_shape(operation):
-                node.device = "/device:CPU:0"
         captured = {x.name: self._captured[x.name] for x in outside if x.name in self._captured}
         names = list(dict.fromkeys(x.name for x in fetches if x.op in operations))
         return Subgraph(graph, self.feeds(operations), captured, names)
@@ -109,12 +108,6 @@ class Subgraph:
     def __call__(self, values: Values) -> dict[str, tf.Tensor]:
         results = call_on_tensors(self.function, [values[name] for name in self.feeds])
         return dict(zip(self._fetches, results))
-
-
-def _finds_shape(operation: tf.Operation) -> bool:
-    """Gradients work out shapes with these. A GPU would have to stop and send each result back."""
-    may_do = operation.type in ("DynamicStitch", "GatherV2", "Prod")
-    return may_do and operation.outputs[0].dtype == tf.int32
 
 
 def _zeros_like(graph: tf.compat.v1.GraphDef, tensor: tf.Tensor) -> str:

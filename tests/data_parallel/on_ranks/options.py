@@ -359,6 +359,4 @@ def test_a_compiled_step_over_horovod_downloads_only_to_compare_ranks(monkeypatc
     found = audit(step.get_concrete_function((tf.TensorSpec([None, 4]), tf.TensorSpec([None, 2]))))
     # The rendezvous and the drift check are in branches that the host decides on.
     assert len(found.no_kernel) == 2 and all(x.startswith("cond") for x in found.no_kernel)
-    # TensorFlow's own gradients compute some of their shapes on the device.
-    ours = {name for name in found.downloads if not name.startswith("gradient_tape/")}
-    assert ours <= set(found.no_kernel)
+    assert set(found.downloads) <= set(found.no_kernel)

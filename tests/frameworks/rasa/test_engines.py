@@ -155,3 +155,16 @@ def test_several_updates_in_a_call_and_a_step_that_does_not_fit_change_nothing(t
         assert engine == "native" or ours._several.cache_info().hits
         moments.append(np.concatenate([x.numpy().ravel() for x in model.optimizer._momentums]))
     assert np.abs(moments[0] - moments[1]).mean() < 1e-3 * np.abs(moments[1]).mean()
+
+
+def test_stocks_moments_do_not_move_masked_weights(tmp_path):
+    """Stock has a gradient for those too, so a model that it trained brings such moments."""
+    (fit,) = fits_in(make_project(tmp_path, [diet(entity_recognition=False)]), "graph")
+    engine, data = engine_of(fit), fit.task.training
+    for moment in engine.model.optimizer._momentums:
+        moment.assign(tf.ones_like(moment))
+    engine.broadcast_state()
+    engine.step(data, Step.of(data.sampler.batches(0)[0], 0, 0, training=True), False, 1.0)
+    layers = [x for x in engine.model._flatten_layers() if hasattr(x, "kernel_mask")]
+    masked = [x.kernel.numpy()[x.kernel_mask == 0] for x in layers if x.kernel_mask is not None]
+    assert masked and not np.concatenate(masked).any()

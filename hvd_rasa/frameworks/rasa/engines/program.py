@@ -127,18 +127,18 @@ class Program:
 
     def take_sums(self) -> Sums:
         """The figures since the last call, which have been added up on the device."""
-        numbers = np.split(self._sums.numpy(), np.cumsum(list(self._sizes.values())))
-        self._sums.assign(tf.zeros_like(self._sums))
+        numbers = np.split(self.sums.numpy(), np.cumsum(list(self._sizes.values())))
+        self.sums.assign(tf.zeros_like(self.sums))
         return dict(zip(self._sizes, numbers))
 
     def _count(self, figures: Mapping[str, tf.Tensor]) -> tf.Operation:
         self._sizes = {name: x.shape[0] for name, x in figures.items()}
         numbers = tf.concat(list(figures.values()), 0)
         with tf.init_scope():
-            self._sums = tf.Variable(tf.zeros(numbers.shape), trainable=False)
+            self.sums = tf.Variable(tf.zeros(numbers.shape), trainable=False)
         # Such a step is skipped, and must not spoil the figures of the others.
         is_finite = tf.reduce_all(tf.math.is_finite(numbers))
-        return self._sums.assign_add(tf.where(is_finite, numbers, 0.0), read_value=False)
+        return self.sums.assign_add(tf.where(is_finite, numbers, 0.0), read_value=False)
 
     def _kept(
         self, first: set[tf.Operation], function: tf.types.experimental.ConcreteFunction
