@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import http.client
 import json
+import math
 import random
 import re
+import socket
 import sys
+import time
 from pathlib import Path
 from typing import Any, Callable, Sequence
 
@@ -86,6 +91,13 @@ def with_two_intents(folder: Path) -> None:
     (folder / "data/nlu.yml").write_text(yaml.safe_dump({"version": "3.1", "nlu": nlu}))
 
 
+def with_a_new_example(folder: Path) -> None:
+    """It has new words, so the input layers grow."""
+    intent = yaml.safe_load((folder / "data/nlu.yml").read_text())["nlu"][0]["intent"]
+    nlu = [{"intent": intent, "examples": "- a quokka on a zeppelin\n"}]
+    (folder / "data/new.yml").write_text(yaml.safe_dump({"version": "3.1", "nlu": nlu}))
+
+
 def without_long_message(folder: Path) -> None:
     (folder / "data/long.yml").unlink()
 
@@ -114,6 +126,47 @@ def train(
         if diet := _longest_diet(rows):
             measured.epochs, measured.updates = [row[1] for row in diet], diet[-1][2]
     return measured
+
+
+def command_time(folder: Path, command: Sequence[str], ranks: int, cores: Sequence[int]) -> float:
+    return watch([*_rasa_on(ranks, cores), *command], folder).seconds
+
+
+def _rasa_on(ranks: int, cores: Sequence[int]) -> list[str]:
+    launcher = ["hvd-rasa", "run", "-np", str(ranks)] if ranks else []
+    return ["taskset", "-c", ",".join(map(str, cores)), *launcher, "rasa"]
+
+
+def until_first_answer(folder: Path, ranks: int, cores: Sequence[int]) -> dict[str, float]:
+    """The seconds that a server takes, from two starting points."""
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        port = spare.getsockname()[1]
+    (log := folder / "log.txt").write_text("")
+    began: list[float] = []
+
+    def answers() -> bool:
+        if not began and "Loading model" in log.read_text():
+            began.append(time.perf_counter())
+        with contextlib.suppress(ConnectionError):
+            server = http.client.HTTPConnection("127.0.0.1", port)
+            server.request("POST", "/model/parse", json.dumps({"text": "what can you do"}))
+            return server.getresponse().status == 200
+        return False
+
+    serve = ["run", "--enable-api", "--interface", "127.0.0.1", "--port", str(port)]
+    whole = watch([*_rasa_on(ranks, cores), *serve], folder, answers).seconds
+    return {"the command": whole, "the load": time.perf_counter() - began[0]}
+
+
+def largest_difference(found: Any, expected: Any) -> float:
+    """Between the numbers of two reports. It is infinite if anything else differs."""
+    if isinstance(expected, list):
+        found, expected = dict(enumerate(found)), dict(enumerate(expected))
+    if isinstance(expected, dict) and found.keys() == expected.keys():
+        return max((largest_difference(found[key], expected[key]) for key in found), default=0)
+    if isinstance(expected, float):
+        return abs(found - expected)
+    return 0 if found == expected else math.inf
 
 
 def _longest_diet(rows: list[Any]) -> list[Any]:

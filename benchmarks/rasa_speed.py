@@ -24,8 +24,8 @@ _GIB = 2**30
 
 class Bench:
     def __init__(self, data: Path, out: Path) -> None:
-        self._data, self._out = data, out
-        self._cores = sorted(os.sched_getaffinity(0))[:2]
+        self._data, self.out = data, out
+        self.cores = sorted(os.sched_getaffinity(0))[:2]
         self._results: dict[str, Any] = {"runs": {}, "figures": {}}
 
     def train(
@@ -38,10 +38,10 @@ class Bench:
         settings: dict[str, str] | None = None,
         core: int | None = None,
     ) -> Measured:
-        folder = self._out / name
+        folder = self.out / name
         copy_project(self._data / project, folder, edits)
         command = ["train"] if (folder / "domain.yml").exists() else ["train", "nlu"]
-        cores = self._cores if core is None and ranks != 1 else [self._cores[core or 0]]
+        cores = self.cores if core is None and ranks != 1 else [self.cores[core or 0]]
         measured = runs.train(folder, command, ranks, cores, **settings or {})
         measured.scores = score(folder) if score else {}
         self._results["runs"][name] = dataclasses.asdict(measured)
@@ -60,7 +60,7 @@ class Bench:
         self.save()
 
     def save(self) -> None:
-        (self._out / "results.json").write_text(json.dumps(self._results, indent=1))
+        (self.out / "results.json").write_text(json.dumps(self._results, indent=1))
 
 
 def hwu64(bench: Bench) -> None:
@@ -204,7 +204,51 @@ def options(bench: Bench) -> None:
         bench.train(name, "long_message", 2, [runs.with_epochs(2)], settings=settings)
 
 
-_MAIN = hwu64, sara, no_crf, scaling, long_message, accuracy, seeds
+def _test_against_stock(bench: Bench, name: str, command: Sequence[str]) -> None:
+    folder, title = bench.out / name, f"{name}, rasa {' '.join(command[:2])}"
+    options = ["--no-plot", "--successes", "--out"]
+    ours, stock = (
+        runs.command_time(folder, [*command, *options, out], ranks, bench.cores)
+        for out, ranks in (("ours", 2), ("stock", 0))
+    )
+    print(f"  {title}: {ours:.1f} s against {stock:.1f} s")
+    bench.figure(f"{title}, whole command", stock / ours, "3")
+    reports = (
+        {path.name: json.loads(path.read_text()) for path in (folder / out).glob("*.json")}
+        for out in ("ours", "stock")
+    )
+    difference = runs.largest_difference(*reports)
+    bench.figure(f"{title}, largest difference in millionths", difference * 1e6, "under 100")
+
+
+def predicting(bench: Bench) -> None:
+    bench.train("hwu64-tested", "hwu64", 2)
+    _test_against_stock(bench, "hwu64-tested", ["test", "nlu", "-u", "tests/nlu.yml"])
+    bench.train("sara-tested", "sara", 2, [runs.with_epochs(2)])
+    stories = ["test", "core", "-s", "tests/test_conversations.yml"]
+    _test_against_stock(bench, "sara-tested", stories)
+    ours, stock = (
+        runs.until_first_answer(bench.out / "sara-tested", ranks, bench.cores) for ranks in (2, 0)
+    )
+    for start in ours:
+        title = f"sara, from the start of {start} to the first answer"
+        print(f"  {title}: {ours[start]:.1f} s against {stock[start]:.1f} s")
+        bench.figure(title, stock[start] / ours[start], "4")
+
+
+def retraining(bench: Bench) -> None:
+    edits = [runs.without_long_message, runs.with_epochs(100)]
+    cold = bench.train("cold", "long_message", 2, edits)
+    runs.with_a_new_example(bench.out / "cold")
+    command = ["train", "nlu", "--finetune", "--epoch-fraction", "0.2"]
+    tuned = runs.train(bench.out / "cold", command, 2, bench.cores)
+    bench.figure("fine-tuning against a cold run", tuned.seconds / cold.seconds, "at most 0.4")
+    edits.append(runs.with_diet(tensorboard_log_directory="board"))
+    watched = bench.train("tensorboard", "long_message", 2, edits)
+    bench.figure("with TensorBoard against without", watched.seconds / cold.seconds, "at most 1.15")
+
+
+_MAIN = hwu64, sara, no_crf, scaling, long_message, accuracy, seeds, predicting, retraining
 _PIPELINES = slow_projects, texts, spacy, bert, relative_attention
 CASES = {
     case.__name__: case for case in (*_MAIN, one_core, *_PIPELINES, engines, engines_sara, options)

@@ -70,15 +70,16 @@ def place(models: Sequence[Model]) -> list[Turn]:
 
 def seconds_of(models: Sequence[Model], turns: Sequence[Turn]) -> float:
     """Returns the estimated time until the last rank is done."""
-    return max(_free_at(models, turns).values())
+    return max(free_at(models, turns).values())
 
 
-def _free_at(models: Sequence[Model], turns: Sequence[Turn]) -> dict[int, float]:
-    free_at: dict[int, float] = {}
+def free_at(models: Sequence[Model], turns: Sequence[Turn]) -> dict[int, float]:
+    """Returns the estimated time at which each rank is done."""
+    ends: dict[int, float] = {}
     for model, team in turns:
-        end = max(free_at.get(rank, 0) for rank in team) + models[model].seconds[len(team)]
-        free_at.update(dict.fromkeys(team, end))
-    return free_at
+        end = max(ends.get(rank, 0) for rank in team) + models[model].seconds[len(team)]
+        ends.update(dict.fromkeys(team, end))
+    return ends
 
 
 def _schedule(models: Sequence[Model], widths: Sequence[int]) -> list[Turn]:
@@ -88,9 +89,9 @@ def _schedule(models: Sequence[Model], widths: Sequence[int]) -> list[Turn]:
         range(len(models)),
         key=lambda x: (-widths[x], models[x].movable, -models[x].seconds[widths[x]]),
     ):
-        model, free_at = models[index], _free_at(models, turns)
+        model, ends = models[index], free_at(models, turns)
         # On its owner, a model's weights need not travel.
-        ranked = sorted(model.seats, key=lambda x: (free_at.get(x, 0), x != model.owner))
+        ranked = sorted(model.seats, key=lambda x: (ends.get(x, 0), x != model.owner))
         team = ranked[: widths[index]]
         if model.owner not in team and not model.movable:
             team[-1] = model.owner

@@ -69,6 +69,7 @@ class Stopwatch:
         self.slow_paths: list[str] = []  # Each says what made a model slower than it could be.
         self.cache_hits: list[str] = []
         self.model: str | None = None
+        self.heading = ""  # Such as the fold that this rank is working on.
 
     def elapsed(self) -> float:
         return time.perf_counter() - self._start
@@ -80,8 +81,10 @@ class Stopwatch:
     def describe(self) -> str:
         if self._component != OUTSIDE_COMPONENTS:
             is_setting_up = self._phase == "preparation" and not self.account.steps
-            return f"{'setting up' if is_setting_up else 'training'} {self._component}"
-        return "waiting for other ranks" if self._phase == "waiting" else self._task
+            verb = "setting up" if is_setting_up else "training"
+            return f"{self.heading}{verb} {self._component}"
+        is_waiting = self._phase == "waiting"
+        return "other ranks are still at work" if is_waiting else self.heading + self._task
 
     @property
     def account(self) -> Account:

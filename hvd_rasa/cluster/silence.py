@@ -24,7 +24,8 @@ def breaking_silence() -> Iterator[None]:
     def watch() -> None:
         while not ended.wait(_POLL_SECONDS):
             if silence.seconds() >= longest:
-                show_status(f"{stopwatch.describe()} ({duration(stopwatch.elapsed())} in all)")
+                elapsed = duration(stopwatch.elapsed())
+                show_status(f"{stopwatch.describe()} ({elapsed} since the job began)")
 
     watcher = threading.Thread(target=watch, daemon=True)
     watcher.start()

@@ -16,7 +16,7 @@ def summarise_report(report: Report) -> str:
     made = f"trained {report['model']}" if report.get("model") else "finished"
     lines = [f"{made} in {duration(wall)} on {counted(len(ranks), 'rank')}"]
     outside = first[OUTSIDE_COMPONENTS]["seconds"]
-    busy = sum(outside.values()) - outside["waiting"]
+    busy = sum(outside.values()) - outside["waiting"] - outside["compute"]
     lines.append(f"  starting, preparing and saving: {duration(busy)}")
     for name, team in placement_of(ranks).items():
         account = ranks[team[0]]["components"][name]
@@ -28,6 +28,8 @@ def summarise_report(report: Report) -> str:
         ]
         where = f"rank {team[0]}" if len(team) == 1 else counted(len(team), "rank")
         lines.append(f"  {name}: {duration(total)} on {where} ({', '.join(shares)})")
+    if outside["compute"]:
+        lines.append(f"  testing: {duration(outside['compute'])} on rank 0")
     if hits := report.get("cache_hits"):
         lines.append(f"  from the cache: {', '.join(hits)}")
     if advice := _advice(report, wall):

@@ -14,6 +14,7 @@ from hvd_rasa.cluster.control import Tag
 from hvd_rasa.cluster.group import pause, wait_for
 from hvd_rasa.cluster.job import current_job
 from hvd_rasa.cluster.rank0_server import rank0_server
+from hvd_rasa.cluster.remote_calls import order
 from hvd_rasa.cluster.report import stopwatch
 
 Key = TypeVar("Key", bound=Hashable)
@@ -64,14 +65,30 @@ def map_with_help(
     return [work.results[index] for index in range(len(items))]
 
 
-def help_until_all_wait() -> None:
+def map_on_free_cores(
+    function: Callable[[Item], Result], helper: Helper[Item, Result], items: Sequence[Item]
+) -> list[Result]:
+    """`map_with_help`, while the other ranks wait for an order."""
+    order(lambda: help_until_all_wait(has_a_core()))
+    results = map_with_help(function, helper, items)
+    with stopwatch.phase("waiting"):
+        help_until_all_wait()
+    return results
+
+
+def has_a_core() -> bool:
+    """A node may have more ranks than cores."""
+    return current_job().node.rank < current_job().device.node_cores
+
+
+def help_until_all_wait(helps: bool = True) -> None:
     """A barrier of the whole job, in which ranks work for `map_with_help`."""
     comm = current_job().control.comm
     barrier, since = comm.Ibarrier(), time.perf_counter()
     while (asked := comm.Iprobe(0, Tag.HELP)) or not barrier.Test():
-        if asked:
+        if asked and (queue := comm.recv(source=0, tag=Tag.HELP)) and helps:
             with stopwatch.phase("preparation"):
-                _help(comm.recv(source=0, tag=Tag.HELP))
+                _help(queue)
             since = time.perf_counter()
         pause(since)
 

@@ -277,15 +277,14 @@ def _logarithmic(
 def best_tags(
     logits: np.ndarray, lengths: np.ndarray, transitions: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Viterbi decoding. Gives each token's tag, and Rasa's confidence in that."""
+    """Viterbi decoding. Gives each token's tag, and the score of the best way to each tag."""
     scores, tags = logits.copy(), np.empty(len(logits), np.int64)
     _viterbi(scores, lengths, transitions, tags)
-    return tags, 1 / np.exp(scores - scores.max(axis=1, keepdims=True)).sum(axis=1)
+    return tags, scores
 
 
 @kernel
 def _viterbi(scores: OutRows, lengths: Indices, transitions: Rows, tags: OutIndices) -> None:
-    """Leaves in `scores` the best way to each tag, plus its move to the tag that does follow."""
     count, start = len(transitions), 0
     for length in lengths:
         for row in range(start + 1, start + length):
@@ -297,11 +296,12 @@ def _viterbi(scores: OutRows, lengths: Indices, transitions: Rows, tags: OutIndi
                 at += row * count
                 store_some(scores, at, left, load_some(scores, at, left) + best)
         for row in range(start + length - 1, start - 1, -1):
-            chosen = 0
+            chosen, highest = 0, np.float32(-np.inf)
             for tag in range(count):
+                score = scores[row, tag]
                 if row + 1 < start + length:
-                    scores[row, tag] += transitions[tag, tags[row + 1]]
-                if scores[row, tag] > scores[row, chosen]:
-                    chosen = tag
+                    score += transitions[tag, tags[row + 1]]
+                if score > highest:
+                    chosen, highest = tag, score
             tags[row] = chosen
         start += length

@@ -13,6 +13,23 @@ from hvd_rasa.util.console import duration, logger, show_status
 from hvd_rasa.util.notices import has_terminal
 
 _REDRAW_SECONDS = 0.2
+_FEW_SECONDS = 5  # A model that takes less says little about how good the other estimates are.
+
+
+class Share(NamedTuple):
+    """One model's part of a job that trains several, in estimated seconds."""
+
+    before: float = 0
+    own: float = 1
+    after: float = 0
+
+    def of_job(self, done: float) -> float:
+        """From the fraction of the model that is done."""
+        return (self.before + done * self.own) / sum(self)
+
+    def seconds_after(self, measured: float) -> float:
+        """Corrected by the `measured` time that the whole of this model takes."""
+        return self.after * (measured + _FEW_SECONDS) / (self.own + _FEW_SECONDS)
 
 
 class Reading(NamedTuple):
@@ -56,11 +73,12 @@ class ProgressPrinter:
         between_epochs: float = 0,
         *,
         name: str = "",
+        share: Share = Share(),  # noqa: B008
     ) -> None:
         """The two numbers are the least seconds since the last line. The last epoch has one."""
         self._line, self._within, self._between = line, within_epochs, between_epochs
         self._name, self._has_bar, self._is_hurried = name, has_terminal(), False
-        self._last = time.perf_counter()
+        self._share, self._last = share, time.perf_counter()
         self._first: tuple[float, float] | None = None  # A reading's time, and how much was done.
 
     def hurry(self) -> None:
@@ -78,19 +96,26 @@ class ProgressPrinter:
         # The time left is reckoned from the first reading, since tracing comes before it.
         since, before = self._first = self._first or (now, reading.done)
         gained, left = reading.done - before, 1 - reading.done
-        seconds_left = (now - since) * left / gained if gained > 0 and left > 0 else None
+        whole = (now - since) / gained if gained > 0 else 0
+        seconds_left = whole * left
+        for_job = seconds_left + self._share.seconds_after(whole) if whole else 0
         pause = self._between if ends_epoch else self._within
         is_due = not pause if self._has_bar else now - self._last >= pause
         if is_due or self._is_hurried or (ends_epoch and left <= 0):
-            line = self._line(reading)
-            logger.info(f"{line}, {duration(seconds_left)} left" if seconds_left else line)
+            texts = [self._line(reading)]
+            if seconds_left:
+                texts.append(f"{duration(seconds_left)} left")
+            if for_job >= seconds_left + 1:
+                texts.append(f"about {duration(for_job)} until all models are trained")
+            logger.info(", ".join(texts))
             self._last, self._is_hurried = now, False
         if redraws:
             text = f"{self._name} epoch {reading.epoch + 1}/{reading.epochs}".strip()
-            show_status(text, self._name or "model", reading.done, seconds_left)
+            done = self._share.of_job(reading.done)
+            show_status(text, self._name or "model", done, for_job or None)
             self._last = now
 
     def end(self) -> None:
         """Training may stop before its last epoch."""
         if self._has_bar:
-            show_status("", self._name or "model", 1)
+            show_status("", self._name or "model", self._share.of_job(1))

@@ -238,7 +238,7 @@ def _as_shown(text: bytes) -> str:
 
 
 class Screen:
-    """On a terminal, the last line shows the progress of all models that are training."""
+    """On a terminal, the last line shows the progress of the job, and what is training."""
 
     def __init__(self) -> None:
         self.is_terminal = sys.stderr.isatty()
@@ -255,14 +255,18 @@ class Screen:
             self._status = notice.text
             return
         self._models[notice.name], self._status = notice, ""
-        if all(model.done >= 1 for model in self._models.values()):
+        models = self._models.values()
+        # A model that has ended has no text. Rounding may keep the last from reaching 1.
+        if not any(model.text for model in models) and max(x.done for x in models) > 0.9999:
             self._models.clear()
 
     def progress(self) -> str:
         if not (models := list(self._models.values())):
             return self._status
-        done = sum(model.done for model in models) / len(models)
-        training = [model for model in models if model.done < 1]
+        if not (training := [model for model in models if model.text]):
+            done = max(model.done for model in models)
+            return f"{bar(done)} {done:.0%}, {self._status}".rstrip(", ")
+        done = sum(model.done for model in training) / len(training)
         left = [model.seconds_left for model in training if model.seconds_left is not None]
         texts = [f"{duration(max(left))} left"] if left else []
         return f"{bar(done)} {done:.0%}, {', '.join([*texts, *(x.text for x in training)])}"

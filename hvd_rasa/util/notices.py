@@ -30,7 +30,7 @@ class Notice(NamedTuple):
     kind: str
     text: str
     name: str = ""  # Of the model that a progress notice is about.
-    done: float = 0
+    done: float = 0  # This and the time are of the whole job, as far as that model can tell.
     seconds_left: float | None = None
 
 

@@ -54,6 +54,15 @@ def test_open_mpi_5_tags_only_the_first_line_of_a_write():
     assert [line.text for line in lines if not line.is_from_rank] == [rule, "it died"]
 
 
+def test_the_bar_goes_on_from_one_model_to_the_next():
+    screen = Screen()
+    screen.note(Notice(PROGRESS, "", "DIET", 0.6))
+    screen.note(Notice(PROGRESS, "setting up TED"))
+    assert screen.progress() == "[############........] 60%, setting up TED"
+    screen.note(Notice(PROGRESS, "TED epoch 1/4", "TED", 0.7, 9))
+    assert screen.progress() == "[##############......] 70%, 9 s left, TED epoch 1/4"
+
+
 def test_models_that_train_side_by_side_share_one_bar():
     screen = Screen()
     screen.note(Notice(PROGRESS, "DIET epoch 2/4", "DIET", 0.25, 90))

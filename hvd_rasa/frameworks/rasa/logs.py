@@ -12,18 +12,21 @@ import logging
 import os
 import sys
 import warnings
+from types import SimpleNamespace
 from typing import Any, ContextManager, Iterator
 
 from tqdm import tqdm
 
+from hvd_rasa.cluster.report import stopwatch
 from hvd_rasa.frameworks.rasa import Stock
-from hvd_rasa.loop.progress import ProgressPrinter, Reading
+from hvd_rasa.loop.progress import ProgressPrinter, Reading, Share
 from hvd_rasa.util.console import bar, logger, show_status, silence
 from hvd_rasa.util.notices import has_terminal
 from hvd_rasa.util.patching import replaced
 
 _show_warning = warnings.showwarning
 _SECONDS_BETWEEN_LINES = 5
+_runs = SimpleNamespace(others=(0, 0))  # See `one_of_several`.
 
 
 def _show_nothing(*args: object, **kwargs: object) -> None:
@@ -66,7 +69,17 @@ def follow_level(log_level: int) -> None:
     logger.setLevel(log_level)
 
 
-def training_progress(name: str) -> ProgressPrinter:
+@contextlib.contextmanager
+def one_of_several(run: str, earlier: int, later: int) -> Iterator[None]:
+    """Around a fold or the like, with the numbers of this rank's other runs."""
+    with replaced(stopwatch, "heading", f"{run}: "), replaced(_runs, "others", (earlier, later)):
+        yield
+
+
+def training_progress(name: str, share: Share) -> ProgressPrinter:
+    name, (earlier, later), run = stopwatch.heading + name, _runs.others, sum(share)
+    share = Share(share.before + earlier * run, share.own, share.after + later * run)
+
     def line(reading: Reading) -> str:
         fraction = 1 if reading.logs is not None else round(reading.step / (reading.steps or 1), 1)
         done = reading.epoch + fraction
@@ -74,7 +87,7 @@ def training_progress(name: str) -> ProgressPrinter:
         position = f"{bar(done / reading.epochs)} epoch {done}/{reading.epochs}"
         return f"{name} {position}, {', '.join([reading.speed, *figures])}"
 
-    return ProgressPrinter(line, between_epochs=_SECONDS_BETWEEN_LINES, name=name)
+    return ProgressPrinter(line, between_epochs=_SECONDS_BETWEEN_LINES, name=name, share=share)
 
 
 class _Lines:

@@ -1,7 +1,4 @@
-"""Everything of Rasa's that is replaced for a whole training command.
-
-Layers and losses are replaced only while a step is traced: see `step/program.py`.
-"""
+"""Everything of Rasa's that is replaced for a whole command."""
 
 from __future__ import annotations
 
@@ -10,6 +7,7 @@ import rasa.model_training
 import rasa.nlu.test
 import rasa.shared.utils.common
 import rasa.shared.utils.io
+from rasa.core.processor import MessageProcessor
 from rasa.engine.recipes import default_recipe
 from rasa.engine.training.graph_trainer import GraphTrainer
 from rasa.nlu.classifiers.sklearn_intent_classifier import SklearnIntentClassifier
@@ -19,10 +17,10 @@ from rasa.utils.tensorflow.model_data import RasaModelData
 from rasa.utils.tensorflow.models import RasaModel
 from tqdm import tqdm
 
-from hvd_rasa.frameworks.rasa import logs, separate_runs, snapshot_service
+from hvd_rasa.frameworks.rasa import Stock, evaluation, logs, separate_runs, snapshot_service
 from hvd_rasa.frameworks.rasa.cache import reads
 from hvd_rasa.frameworks.rasa.cache.entries import SharedCache
-from hvd_rasa.frameworks.rasa.fit import outliers, task
+from hvd_rasa.frameworks.rasa.fit import boards, outliers
 from hvd_rasa.frameworks.rasa.graph import nodes, runner
 from hvd_rasa.frameworks.rasa.preparation import (
     features,
@@ -38,7 +36,8 @@ from hvd_rasa.frameworks.rasa.preparation import (
     stories,
     validation_file,
 )
-from hvd_rasa.util.patching import Patch
+from hvd_rasa.keras_compat import keras
+from hvd_rasa.util.patching import Patch, installed
 
 
 def training_patches() -> list[Patch]:
@@ -48,19 +47,15 @@ def training_patches() -> list[Patch]:
         Patch(default_recipe, "class_from_module_path", reads.note_imports),
         Patch(GraphTrainer, "train", runner.train_graph),
         Patch(GraphTrainer, "fingerprint", runner.look_up_graph),
-        Patch(RasaModel, "__new__", task.remember_arguments),
         Patch(RasaModel, "fit", nodes.fit),
         Patch(SklearnIntentClassifier, "_create_classifier", nodes.pause_before_svm),
         Patch(LanguageModelFeaturizer, "process_training_data", language_models.featurise),
         Patch(rasa.shared.utils.io, "read_model_configuration", snapshot_service.note_config),
         Patch(RasaModelData, "split", snapshot_service.split_alike),
+        Patch(keras.callbacks.TensorBoard, "_log_weights", boards.log_weights),
         Patch(nlu_files, "_load", outliers.remember_file),
-        Patch(tqdm, "__init__", logs.bar_as_lines),
-        Patch(tqdm, "set_postfix", logs.postfix_without_redraw),
-        *features.patches(),
+        *_shared_patches(),
         *fine_tuning.patches(),
-        *loading.patches(),
-        *lookup_tables.patches(),
         *ordering.patches(),
         *project_copies.patches(),
         *refusals.patches(),
@@ -70,3 +65,29 @@ def training_patches() -> list[Patch]:
         *validation_file.patches(),
         *reading.patches(),
     ]
+
+
+def testing_patches(trains: bool) -> list[Patch]:
+    """Cross-validation and a comparison of configs both train."""
+    earlier = training_patches() if trains else [*_shared_patches(), *reading.patches()]
+    return [*earlier, *evaluation.patches()]
+
+
+def serving_patches() -> list[Patch]:
+    """A server has threads, and gets new texts without end. So it is patched only for a load."""
+    return [*loading.patches(), Patch(MessageProcessor, "_load_model", _reading_sooner)]
+
+
+def _shared_patches() -> list[Patch]:
+    return [
+        Patch(tqdm, "__init__", logs.bar_as_lines),
+        Patch(tqdm, "set_postfix", logs.postfix_without_redraw),
+        *features.patches(),
+        *loading.patches(),
+        *lookup_tables.patches(),
+    ]
+
+
+def _reading_sooner(stock: Stock, *args: object, **kwargs: object) -> object:
+    with installed(reading.patches()):
+        return stock(*args, **kwargs)

@@ -6,16 +6,15 @@ training patched out, and so list the runs and write their data.
 
 from __future__ import annotations
 
-import asyncio
 import functools
 import inspect
+import math
 import os
 import tempfile
 import uuid
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, Awaitable, Callable, Coroutine, Dict, List, Mapping, TypeVar
+from typing import Any, Awaitable, Callable, Dict, List, Mapping, TypeVar
 
 import rasa.core.train
 import rasa.model_training
@@ -32,6 +31,7 @@ from hvd_rasa.cluster.remote_calls import run_everywhere
 from hvd_rasa.cluster.report import stopwatch
 from hvd_rasa.cluster.work_stealing import claims
 from hvd_rasa.frameworks.rasa import Stock, logs, snapshot_service
+from hvd_rasa.frameworks.rasa.evaluation import wait_for
 from hvd_rasa.frameworks.rasa.graph.runner import on_this_rank
 from hvd_rasa.util.console import logger
 from hvd_rasa.util.files import whole_file
@@ -54,31 +54,32 @@ def _spread(runs: Mapping[str, Callable[[], T]]) -> list[T]:
     take = functools.partial(_take_runs, runs, uuid.uuid4().hex, logger.level)
     results = {name: result for some in run_everywhere(take) for name, result in some.items()}
     stopwatch.model = None
+    stopwatch.begin("writing the reports")
     return [results[name] for name in runs]
 
 
 def _take_runs(runs: Mapping[str, Callable[[], T]], queue: str, log_level: int) -> dict[str, T]:
-    rank, names, results = current_job().world.rank, list(runs), {}
+    rank, names = current_job().world.rank, list(runs)
+    results: dict[str, T] = {}
     snapshot_service.close()  # They go by the component's name, which the runs have in common.
     if rank != 0:
         logs.follow_level(log_level)
         os.environ[CACHE_SIZE_ENV] = "0"  # Only rank 0 writes to the project.
+    each_rank = math.ceil(len(names) / current_job().world.size)
     for name in claims(queue, names[rank:] + names[:rank]):
         logger.info(f"{name} runs on rank {rank}")
-        with on_this_rank():
+        stopwatch.begin("reading its data")
+        later = max(each_rank - len(results) - 1, 0)
+        with on_this_rank(), logs.one_of_several(name, len(results), later):
             results[name] = runs[name]()
     return results
-
-
-def _wait_for(coroutine: Coroutine[None, None, T]) -> T:
-    with ThreadPoolExecutor(1) as thread:  # On rank 0 an event loop is already running.
-        return thread.submit(asyncio.run, coroutine).result()
 
 
 async def _cross_validate(
     stock: Any, data: TrainingData, n_folds: int, nlu_config: Any, *args: Any, **kwargs: Any
 ) -> Any:
     """Scores the folds on all ranks, and has Rasa's function add them up and write the reports."""
+    stopwatch.begin("dividing the data into folds")
     folds = list(rasa.nlu.test.generate_folds(n_folds, data))
     config = nlu_config if isinstance(nlu_config, dict) else read_config_file(nlu_config)
     runs = {
@@ -107,12 +108,14 @@ async def _cross_validate(
 
 def _score_fold(fold: tuple[TrainingData, TrainingData], config: dict[str, Any]) -> list[object]:
     with tempfile.TemporaryDirectory() as folder:
+        stopwatch.begin("writing its data")
         config_file, data_file = (str(Path(folder, name)) for name in ("config.yml", "nlu.yml"))
         write_yaml(config, config_file)
         RasaYAMLWriter().dump(data_file, fold[0])
+        stopwatch.begin("reading its data")
         model = rasa.model_training.train_nlu(config_file, data_file, folder)
         processor = Agent.load(model).processor
-        return [_wait_for(rasa.nlu.test.compute_metrics(processor, split)) for split in fold]
+        return [wait_for(rasa.nlu.test.compute_metrics(processor, split)) for split in fold]
 
 
 class _Files:
@@ -183,7 +186,7 @@ def _train_and_score(name: str, output: str, config: str, data: str, test: str) 
         return None
     processor, reports = Agent.load(model).processor, str(Path(output, f"{name}_report"))
     evaluation = rasa.nlu.test.run_evaluation(test, processor, reports, errors=True)
-    return _wait_for(evaluation)["intent_evaluation"]["f1_score"]
+    return wait_for(evaluation)["intent_evaluation"]["f1_score"]
 
 
 def _compare_policies(stock: Stock, story_file: str, domain: str, **kwargs: object) -> None:

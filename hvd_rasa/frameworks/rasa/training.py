@@ -6,9 +6,7 @@ import contextlib
 import gc
 import os
 import re
-import sys
-from types import ModuleType
-from typing import Iterator, cast
+from typing import Iterator
 
 from hvd_rasa.cluster import work_stealing
 from hvd_rasa.cluster.devices import summarise
@@ -24,7 +22,7 @@ from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.frameworks.rasa import logs, snapshot_service
 from hvd_rasa.kernels import compiler
 from hvd_rasa.util.console import logger
-from hvd_rasa.util.patching import Patch, install
+from hvd_rasa.util.patching import Patch
 
 
 @contextlib.contextmanager
@@ -32,7 +30,7 @@ def on_this_job(takes_snapshots: bool) -> Iterator[None]:
     """A collective."""
     job = current_job()
     work_stealing.start()
-    if job.node.rank == job.node.size - 1 and _may_need_kernels():
+    if job.node.rank == job.node.size - 1 and trains_with_kernels():
         compiler.start_compiling()
     with contextlib.ExitStack() as stack:
         if takes_snapshots:
@@ -47,7 +45,7 @@ def on_this_job(takes_snapshots: bool) -> Iterator[None]:
         yield
 
 
-def _may_need_kernels() -> bool:
+def trains_with_kernels() -> bool:
     job = current_job()
     return job.settings.engine == "native" or (job.settings.engine == "auto" and not job.device.gpu)
 
@@ -67,8 +65,7 @@ def take_over_process() -> None:
 
 def load_patches() -> list[Patch]:
     """Imports TensorFlow and most of Rasa."""
-    if current_job().world.rank == 0:
-        logger.info(summarise(current_job().devices))
+    announce()
     with logs.importing():
         from hvd_rasa.frameworks.rasa.patches import training_patches
 
@@ -76,17 +73,9 @@ def load_patches() -> list[Patch]:
     return training_patches()
 
 
-def patch_rasa() -> None:
-    """For the rest of this process."""
-    # TensorFlow Lite imports JAX if it can, which takes long and serves no training.
-    hidden = sys.modules.setdefault("jax", cast(ModuleType, None)) is None
-    install(load_patches())
-    if hidden:
-        del sys.modules["jax"]
-    # While rank 0 reads the project, the others have time for this.
-    if current_job().world.rank and _may_need_kernels() and compiler.are_compiled():
-        compiler.load_all()
-    gc.freeze()
+def announce() -> None:
+    if current_job().world.rank == 0:
+        logger.info(summarise(current_job().devices))
 
 
 def conclude() -> None:

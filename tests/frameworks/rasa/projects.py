@@ -101,6 +101,20 @@ def updates_in(archive):
     return {name: int(tensors[key]) for name, tensors in weights_in(archive).items()}
 
 
+def assert_close(found, expected, path=()):
+    """Of nested lists and dictionaries, in which numbers may differ by 1e-4."""
+    if isinstance(expected, (list, tuple)):
+        found, expected = dict(enumerate(found)), dict(enumerate(expected))
+    if isinstance(expected, dict):
+        assert found.keys() == expected.keys(), (path, found, expected)
+        for key in expected:
+            assert_close(found[key], expected[key], (*path, key))
+    elif isinstance(expected, float):
+        assert abs(found - expected) < 1e-4, (path, found, expected)
+    else:
+        assert found == expected, (path, found, expected)
+
+
 def rasa(launcher, folder, *arguments, **settings):
     return run([*launcher, "rasa", *arguments], cwd=folder, **settings)
 

@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 from rasa.utils.tensorflow.crf import crf_decode, crf_log_likelihood
 
-from hvd_rasa.frameworks.rasa.engines import device_crf
+from hvd_rasa.frameworks.rasa.engines import device_crf, prediction
 from hvd_rasa.kernels import crf
 
 
@@ -63,13 +63,16 @@ def test_likelihood_and_gradients_of_the_kernels(lengths, spread, count):
     assert_as_stock([found, dlogits, dtransitions], tagging, lengths, 2e-4 * max(spread / 4, 1))
 
 
-def test_best_tags_and_their_confidences():
+@pytest.mark.parametrize("spread", [1, 30])
+def test_best_tags_and_their_confidences(spread):
+    """With the wider spread, some confidences are exactly 1."""
     lengths = np.array([7, 1, 2, 4])
-    logits, _, mask, transitions = problem(lengths, 1, count=21)
+    logits, _, mask, transitions = problem(lengths, spread, count=21)
     tags, confidences, _ = (x.numpy() for x in crf_decode(logits, transitions, lengths))
     np.testing.assert_equal(
         device_crf.best_tags(logits, mask, transitions).numpy(), tags * mask.numpy()
     )
-    found = crf.best_tags(logits.numpy()[mask], lengths, transitions.numpy())
-    np.testing.assert_equal(found[0], tags[mask])
-    np.testing.assert_allclose(found[1], confidences[mask], rtol=1e-5)
+    found, scores = crf.best_tags(logits.numpy()[mask], lengths, transitions.numpy())
+    np.testing.assert_equal(found, tags[mask])
+    ours = prediction.confidences(scores, found, lengths, transitions.numpy())
+    np.testing.assert_allclose(ours, confidences[mask], rtol=1e-5)

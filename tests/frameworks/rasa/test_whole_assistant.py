@@ -161,6 +161,7 @@ def test_fine_tunes_on_new_words(first, folder):
     finally:
         (folder / "data/more.yml").unlink()
     assert tuned.output.count("trains on 2 ranks") == 3
+    assert "stories and policies are prepared on rank 1" in tuned.output
     # TED's layers keep their size, so it continues with Adam's state.
     before, after = (weights_in(done.archive)["train_TEDPolicy1"] for done in (first, tuned))
     assert (

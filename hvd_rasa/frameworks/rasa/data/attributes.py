@@ -19,7 +19,7 @@ from hvd_rasa.frameworks.rasa.models.ted import Dialogues
 
 
 def messages_of(examples: Examples, labels: Examples, has_language_model: bool) -> Messages:
-    text = _attribute([examples], TEXT)
+    text = attribute_of([examples], TEXT)
     if has_language_model:
         text = replace(text, identities=_identities(text.by_token))
     lengths, tags = text.tokens.sizes[text.items], {}
@@ -32,30 +32,27 @@ def messages_of(examples: Examples, labels: Examples, has_language_model: bool) 
     if not isinstance(ids, PlainColumn):
         return Messages(text, tags, np.zeros(0, np.int64), None)
     return Messages(
-        text, tags, ids.values[:, 0].astype(np.int64), _attribute([examples, labels], LABEL)
+        text, tags, ids.values[:, 0].astype(np.int64), attribute_of([examples, labels], LABEL)
     )
 
 
 def dialogues_of(examples: Examples, labels: Examples | None, has_max_history: bool) -> Dialogues:
+    """With no `labels` they are to be predicted, and so are the entities of each latest turn."""
     lengths = examples.columns[DIALOGUE, LENGTH, 0]
     assert isinstance(lengths, PlainColumn)
-    turns, attributes = Spans.of(lengths.values.astype(np.int64)), {}
-    for source in filter(None, (examples, labels)):
-        for name, kind, index in source.columns:
-            if (kind, index) == (SENTENCE, 0) and name != ENTITY_TAGS:
-                found, is_present = _attribute([source], name), _values(source, name, MASK) > 0
-                items = np.full(len(is_present), -1)
-                items[is_present] = found.items
-                attributes[name] = replace(found, items=items)
-
+    turns = Spans.of(lengths.values.astype(np.int64))
+    attributes = {**attributes_of(examples), **(attributes_of(labels) if labels else {})}
     ids = _values(examples, LABEL, IDS) if labels else np.zeros(examples.count)
     is_tagged, tags = np.zeros(turns.sizes.sum(), bool), np.zeros((0, 1))
     sizes = np.zeros(len(is_tagged), np.int64)
-    if isinstance(column := examples.columns.get((ENTITY_TAGS, IDS, 0)), MatrixColumn):
+    column = examples.columns.get((ENTITY_TAGS, IDS, 0))
+    if column or (not labels and TEXT in attributes):
         text, ends = attributes[TEXT], turns.starts + turns.sizes - 1
-        is_tagged[ends if has_max_history else slice(None)] = True
+        is_tagged[ends if has_max_history or not labels else slice(None)] = True
         is_tagged &= text.items >= 0
         sizes[is_tagged] = text.tokens.sizes[text.items[is_tagged]]
+        tags = np.zeros((sizes.sum(), 1))
+    if isinstance(column, MatrixColumn):
         tags = _rows(column, _numbers(column, examples), sizes[is_tagged])
     ids = ids.astype(np.int64).reshape(examples.count if has_max_history else len(ids), -1)
     count = labels.count if labels else 0
@@ -64,7 +61,19 @@ def dialogues_of(examples: Examples, labels: Examples | None, has_max_history: b
     )
 
 
-def _attribute(sources: Sequence[Examples], name: str) -> Attribute:
+def attributes_of(source: Examples) -> dict[str, Attribute]:
+    """Those of a policy's turns, or of its labels. Each may lack any of them."""
+    attributes = {}
+    for name, kind, index in source.columns:
+        if (kind, index) == (SENTENCE, 0) and name != ENTITY_TAGS:
+            found, is_present = attribute_of([source], name), _values(source, name, MASK) > 0
+            items = np.full(len(is_present), -1)
+            items[is_present] = found.items
+            attributes[name] = replace(found, items=items)
+    return attributes
+
+
+def attribute_of(sources: Sequence[Examples], name: str) -> Attribute:
     """Its `items` cover all the matrices of each source in turn."""
     items, lengths, parts, count = [], [], [], 0
     for source in sources:

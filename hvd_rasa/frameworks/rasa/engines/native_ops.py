@@ -90,8 +90,7 @@ class NativeOps:
         self._wirings, self._upstream = wirings, upstream
         self._tape: list[tuple[_Gradient, Callable[[np.ndarray], object]]] = []
         self._keys = np.empty(TILE, np.uint32)
-        # For each CRF, a function that gives the best tags and their confidences, and the right
-        # ones.
+        # For each CRF, a function that gives the best tags and their scores, and the right tags.
         self.taggings: dict[
             str, tuple[Callable[[], tuple[np.ndarray, np.ndarray]], np.ndarray]
         ] = {}

@@ -82,13 +82,14 @@ def train(
         # Only a user's callbacks change variables, and with those there is no `task.adam`.
         shared = engine.state if isinstance(engine, DeviceEngine) and not task.adam else dict
         hooks = Hooks(ranks, model, callbacks, shared, verbose=0, epochs=task.epochs)
+        hooks.hear_batches &= task.logs_each_step  # TensorBoard has such hooks, but seldom acts.
         checkpointer = None
         if task.saves:
             save = model and functools.partial(snapshot_service.save, task.name)
             checkpointer = Checkpointer(
                 ranks, trainer, save, task.resume, name=task.name, delay=0.2
             )
-        progress = model and training_progress(task.name)
+        progress = model and training_progress(task.name, task.share)
         with current_job().stopper.with_unsaved_work() if task.saves else contextlib.nullcontext():
             EpochLoop(ranks, trainer, hooks, range(task.epochs), progress, checkpointer).run()
             if checkpointer:  # Other models may train for long before the archive is written.

@@ -97,9 +97,8 @@ def read_fit(
         validation_epochs=validated,
         adam=adam,
         rate_scale=math.sqrt(scale),
-        shown_epochs=range(epochs) if boards else validated if callbacks else [],
-        logs_each_step=any(board.update_freq != "epoch" for board in boards)
-        or has_batch_hook(foreign),
+        shown_epochs=sorted({*validated, *_pictured_epochs(boards, epochs)}) if callbacks else [],
+        logs_each_step=any(map(_hears_of_batches, boards)) or has_batch_hook(foreign),
     )
     if options.is_own_model and (reason := probe.obstacle(task, model)):
         raise LeftToStock(reason)
@@ -220,6 +219,17 @@ def _validation_epochs(frequency: int | Container[int], epochs: int) -> list[int
     if isinstance(frequency, int):
         return [epoch for epoch in range(epochs) if (epoch + 1) % frequency == 0]
     return [epoch for epoch in range(epochs) if epoch + 1 in frequency]
+
+
+def _pictured_epochs(boards: list[tf.keras.callbacks.TensorBoard], epochs: int) -> list[int]:
+    periods = [x for board in boards for x in (board.histogram_freq, board.embeddings_freq) if x]
+    if any(board.write_steps_per_second for board in boards):  # That reads the optimizer's count.
+        periods.append(1)
+    return [epoch for period in periods for epoch in range(0, epochs, period)]
+
+
+def _hears_of_batches(board: tf.keras.callbacks.TensorBoard) -> bool:
+    return board.update_freq != "epoch" or board._implements_train_batch_hooks()
 
 
 def _plain_adam(optimizer: tf.keras.optimizers.Optimizer) -> AdamSettings | None:

@@ -18,6 +18,7 @@ from hvd_rasa.frameworks.rasa.data.dataset import Dataset
 from hvd_rasa.frameworks.rasa.data.examples import Examples
 from hvd_rasa.frameworks.rasa.fit.estimates import Estimates
 from hvd_rasa.keras_compat import keras, layers_of
+from hvd_rasa.loop.progress import Share
 from hvd_rasa.snapshots.store import Snapshot
 
 Call = Tuple[Tuple[object, ...], Dict[str, object]]  # Positional and keyword arguments.
@@ -98,6 +99,7 @@ class Task:
     logs_each_step: bool
     saves: bool = False  # Whether snapshots are written.
     resume: Snapshot | None = None
+    share: Share = Share()
 
 
 @dataclass(frozen=True)

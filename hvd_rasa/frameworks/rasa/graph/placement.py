@@ -9,7 +9,7 @@ from typing import Iterator, Sequence
 
 import numpy as np
 
-from hvd_rasa.batching.placement import Model, Turn, place, seats_of
+from hvd_rasa.batching.placement import Model, Turn, free_at, place, seats_of, seconds_of
 from hvd_rasa.cluster.devices import Device, have_own_cards
 from hvd_rasa.cluster.group import Group
 from hvd_rasa.cluster.job import current_job
@@ -19,6 +19,7 @@ from hvd_rasa.cluster.work_stealing import claims, help_until_all_wait
 from hvd_rasa.frameworks.rasa.fit.epochs import device_of, train
 from hvd_rasa.frameworks.rasa.fit.resume import make_variables, state_of, with_snapshots
 from hvd_rasa.frameworks.rasa.fit.task import Chore, Fit, Task, Work
+from hvd_rasa.loop.progress import Share
 from hvd_rasa.util.console import counted, duration, logger
 
 _BESIDE_OTHERS = "beside others"
@@ -107,12 +108,21 @@ def reason_for(width: int, model: Model, limit: str) -> str:
     return reason and f", {reason}"
 
 
+def _shares(models: Sequence[Model], turns: Sequence[Turn]) -> dict[int, Share]:
+    shares, whole = {}, seconds_of(models, turns)
+    for count, (model, team) in enumerate(turns, 1):
+        own, end = models[model].seconds[len(team)], free_at(models, turns[:count])[team[0]]
+        shares[model] = Share(end - own, own, whole - end)
+    return shares
+
+
 class _Round:
     """Tasks are sent first and weights last, so that no rank waits for a busy one in between."""
 
     def __init__(self, group: Group, offers: Sequence[_Offer], own: dict[int, Work]) -> None:
         self._group, self._offers, self._own = group, offers, own
         self._turns = place([offer.model for offer in offers])
+        self._shares = _shares([offer.model for offer in offers], self._turns)
         self._teams = {x: group.subgroup(x) for x in dict.fromkeys(x.team for x in self._turns)}
         self._queue: str = group.broadcast(uuid.uuid4().hex)
         self._tasks: dict[int, Task] = {}
@@ -155,13 +165,14 @@ class _Round:
             if self._group.size > 1:
                 reason = reason_for(team.size, offer.model, offer.limit)
                 logger.info(f"{offer.name} trains on {self._describe(turn.team)}{reason}")
+        part = self._shares[turn.model]
         if isinstance(fit, Chore):
             fit.run()
         elif fit:
-            train(fit.task, fit.model, fit.callbacks, team, root)
+            train(replace(fit.task, share=part), fit.model, fit.callbacks, team, root)
             fit.proceed()
         else:
-            task = self._tasks.pop(turn.model)
+            task = replace(self._tasks.pop(turn.model), share=part)
             with device_of(task):
                 replica = task.recipe.make() if team.rank == root else None
             train(task, replica, [], team, root)

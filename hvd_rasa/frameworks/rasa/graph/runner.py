@@ -6,19 +6,14 @@ import contextlib
 import copy
 import dataclasses
 import functools
-import os
 import pickle
-import tarfile
 import tempfile
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any, Callable, Iterator, NamedTuple, Sequence
+from typing import Callable, Iterator, NamedTuple, Sequence
 
-from isal import igzip
 from rasa.engine.constants import PLACEHOLDER_IMPORTER
 from rasa.engine.graph import ExecutionContext, GraphModelConfiguration, GraphSchema
 from rasa.engine.runner.dask import DaskGraphRunner
-from rasa.engine.storage import local_model_storage
 from rasa.engine.storage.local_model_storage import LocalModelStorage
 from rasa.engine.storage.resource import Resource
 from rasa.engine.storage.storage import ModelMetadata
@@ -34,20 +29,18 @@ from hvd_rasa.cluster.remote_calls import order
 from hvd_rasa.cluster.report import stopwatch
 from hvd_rasa.cluster.work_stealing import Helper, Item, Result, map_with_help
 from hvd_rasa.frameworks.rasa import Stock, logs, snapshot_service
+from hvd_rasa.frameworks.rasa.archive import write_archive
 from hvd_rasa.frameworks.rasa.cache.entries import GraphCache
 from hvd_rasa.frameworks.rasa.cache.keys import Entry, Keys
 from hvd_rasa.frameworks.rasa.graph.kept_outputs import read_files, storage_of, write_files
 from hvd_rasa.frameworks.rasa.graph.nodes import GraphRun, Train
 from hvd_rasa.frameworks.rasa.graph.placement import place_and_train
 from hvd_rasa.util.console import logger
-from hvd_rasa.util.files import whole_file
-from hvd_rasa.util.patching import replaced
 
 _STORY_RANK = 1
 _train_alone = functools.partial(place_and_train, Group())
 _local_runs: list[tuple[int, Train]] = []  # See `on_this_rank`.
-_WRITES_FILES = ("tensorboard_log_directory", "debug_plots")  # Only rank 0 writes.
-_CHUNK = 1 << 20
+_WRITES_FILES = ("tensorboard_log_directory", "debug_plots")  # Only rank 0's node writes.
 
 
 @contextlib.contextmanager
@@ -179,6 +172,7 @@ class _Branch:
     context: ExecutionContext
     keys: Keys
     needs: list[str]  # The graph nodes outside it that it needs. They only read the project.
+    files: dict[Path, bytes]  # Of the policies that are fine-tuned.
 
     @classmethod
     def find(cls, runner: DaskGraphRunner, keys: Keys) -> _Branch | None:
@@ -192,15 +186,19 @@ class _Branch:
             for name, node in nodes.items()
             if name not in inside
         )
+        writes_files = any(nodes[name].config.get(key) for name in inside for key in _WRITES_FILES)
+        devices = current_job().devices
         if (
             not (inside and rest_has_work)
-            or context.is_finetuning  # Its components would load from rank 0's storage.
             or not all(name in nodes and nodes[name].is_input for name in needs)
-            or any(nodes[name].config.get(key) for name in inside for key in _WRITES_FILES)
+            or (writes_files and devices[_STORY_RANK].node != devices[0].node)
         ):
             return None
         schema = GraphSchema({name: node for name, node in nodes.items() if name in inside})
-        return cls(schema, context, keys, sorted(needs))
+        files: dict[Path, bytes] = {}
+        for name in inside if context.is_finetuning else ():
+            files.update(read_files(storage_of(runner), name))
+        return cls(schema, context, keys, sorted(needs), files)
 
     def pickled_with(self, inputs: dict[str, object]) -> bytes | None:
         """The branch and its inputs, or None if they cannot be sent to another rank."""
@@ -222,6 +220,7 @@ class _BranchResult(NamedTuple):
 def _run_branch(pickled: bytes) -> _BranchResult:
     branch, inputs = pickle.loads(pickled)
     with tempfile.TemporaryDirectory() as folder:
+        write_files(Path(folder), branch.files)
         storage, hooks = LocalModelStorage(Path(folder)), [LoggingHook(branch.schema)]
         runner = DaskGraphRunner(branch.schema, storage, branch.context, hooks)
         run = GraphRun(runner, branch.keys, None, *_all_ranks())
@@ -229,24 +228,3 @@ def _run_branch(pickled: bytes) -> _BranchResult:
         run.compute(branch.schema.target_names)
         run.finish()
         return _BranchResult(run.unstored, read_files(Path(folder)))
-
-
-def write_archive(storage: LocalModelStorage, path: Path, *args: object) -> ModelMetadata:
-    """Rasa's `create_model_package`, but quick and atomic."""
-    Path(path).parent.mkdir(parents=True, exist_ok=True)  # Another job may be making it too.
-    # Stock first copies all the weights, only to have them beside the metadata.
-    linking = SimpleNamespace(copytree=lambda source, to: os.symlink(Path(source).absolute(), to))
-    writing = replaced(local_model_storage, "TarSafe", SimpleNamespace(open=_open_archive))
-    with writing, replaced(local_model_storage, "shutil", linking):
-        return storage.create_model_package(path, *args)
-
-
-@contextlib.contextmanager
-def _open_archive(path: Path, mode: str) -> Iterator[tarfile.TarFile]:
-    stopwatch.begin("writing the model")
-    stopwatch.model = str(path)
-    # zlib's quickest level takes several times as long, and compresses no better.
-    with whole_file(path) as file, igzip.IGzipFile("", "wb", 1, file) as stream:
-        options: Any = {"copybufsize": _CHUNK, "dereference": True}
-        with tarfile.open(fileobj=stream, mode="w", **options) as tar:
-            yield tar

@@ -148,7 +148,7 @@ class Diet:
         if tagged := batch.tagged:
             tokens = ops.gather((outputs, tagged.rows))
             for tagger, tags in zip(self.taggers, batch.tags):
-                logits = self._logits(ops, tagger, tokens, batch.tags[0])
+                logits = self.logits(ops, tagger, tokens, batch.tags[0])
                 likelihoods = ops.likelihood(tagger.crf, logits, tags, tagged.sequences)
                 encoded[tagger.crf.name] = [(likelihoods, tagged.slots)]
 
@@ -180,7 +180,7 @@ class Diet:
             terms["mask"] = self.language_model.loss.ranking(step, part, ids, truths, ids, len(ids))
         return terms
 
-    def _logits(self, ops: Ops, tagger: Tagger, tokens: Tensor, entities: np.ndarray) -> Tensor:
+    def logits(self, ops: Ops, tagger: Tagger, tokens: Tensor, entities: np.ndarray) -> Tensor:
         if embed := tagger.embed_entity:
             known = ops.dense(embed, ops.one_hot(entities, embed.kernel.shape[0]))
             tokens = ops.join([tokens, known])

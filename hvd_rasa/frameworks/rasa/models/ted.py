@@ -60,8 +60,8 @@ class Input:
     layer: TextEncoder | Table | None
     hidden: Hidden
 
-    def pack(self, data: Dialogues, turns: Picks, step: Step) -> Present:
-        attribute = data.attributes[self.name]
+    def pack(self, attributes: dict[str, Attribute], turns: Picks, step: Step) -> Present:
+        attribute = attributes[self.name]
         items = np.where(turns.whole < 0, -1, attribute.items[turns.whole])
         present, rows = Picks(items, turns.own).where(items >= 0)
         if not isinstance(self.layer, TextEncoder):
@@ -126,11 +126,13 @@ class Ted:
             visible=data.turns.sizes[step.examples[own]]
         )
         turns = Picks(whole, sequences.slots)
-        inputs = [[each.pack(data, turns, step) for each in group] for group in self.inputs]
+        inputs = [
+            [each.pack(data.attributes, turns, step) for each in group] for group in self.inputs
+        ]
         latest = sequences.at(np.zeros_like(own)) if self.has_max_history else None
         slots, count = (own, len(lengths)) if latest else (sequences.slots, len(whole))
         labels = Picks(np.arange(data.label_count), share_of_labels(data.label_count, step, own))
-        of_labels = [each.pack(data, labels, step) for each in self.labels]
+        of_labels = [each.pack(data.attributes, labels, step) for each in self.labels]
         batch = Batch(inputs, sequences, latest, slots, of_labels, count + labels.own, None)
         if not self.tagger:
             return batch
@@ -146,27 +148,37 @@ class Ted:
         return batch._replace(entities=Entities(texts, tags, turn_rows))
 
     def encode(self, ops: Ops, batch: Batch) -> Encoded:
+        x, tokens = self.turns(ops, batch)
+        labels = self.embed_labels(ops, batch.labels)
+        encoded = {
+            "label": [
+                (self.loss.prepare(ops, ops.dense(self.embed_dialogue, x)), batch.slots),
+                (self.loss.prepare(ops, labels), batch.label_slots),
+            ]
+        }
+        if self.tagger and batch.entities:
+            crf, (texts, tags, _) = self.tagger[1], batch.entities
+            logits = self.logits(ops, batch.entities, x, tokens)
+            encoded[crf.name] = [(ops.likelihood(crf, logits, tags, texts.sequences), texts.slots)]
+        return encoded
+
+    def turns(self, ops: Ops, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The output for each turn that has a label, and the tokens that the tagger reads."""
         groups = [_sum(ops, *each, bool(batch.entities)) for each in zip(self.inputs, batch.inputs)]
         x, (_, tokens) = ops.join([rows for rows, _ in groups]), groups[0]
         if self.transformer:
             x = self.transformer(ops, x, batch.turns, batch.latest)
         elif batch.latest:
             x = ops.gather((x, batch.latest.rows))
-        x = ops.gelu(x, None, batch.slots)
+        return ops.gelu(x, None, batch.slots), tokens
 
-        labels, _ = _sum(ops, self.labels, batch.labels, False)
-        encoded = {
-            "label": [
-                (self.loss.prepare(ops, ops.dense(self.embed_dialogue, x)), batch.slots),
-                (self.loss.prepare(ops, ops.dense(self.embed_label, labels)), batch.label_slots),
-            ]
-        }
-        if self.tagger and batch.entities:
-            (dense, crf), (texts, tags, turn_rows) = self.tagger, batch.entities
-            seen = ops.join([ops.gather((tokens, texts.rows)), ops.gather((x, turn_rows))])
-            likelihoods = ops.likelihood(crf, ops.dense(dense, seen), tags, texts.sequences)
-            encoded[crf.name] = [(likelihoods, texts.slots)]
-        return encoded
+    def embed_labels(self, ops: Ops, labels: list[Present]) -> Tensor:
+        return ops.dense(self.embed_label, _sum(ops, self.labels, labels, False)[0])
+
+    def logits(self, ops: Ops, entities: Entities, turns: Tensor, tokens: Tensor) -> Tensor:
+        assert self.tagger
+        seen = [ops.gather((tokens, entities.tagged.rows)), ops.gather((turns, entities.turn_rows))]
+        return ops.dense(self.tagger[0], ops.join(seen))
 
     def terms(self, data: Dialogues, step: Step, part: Part) -> dict[str, Term]:
         terms: dict[str, Term] = {}

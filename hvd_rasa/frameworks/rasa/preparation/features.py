@@ -41,11 +41,11 @@ _EMPTY = vars(coo_matrix((1, 1)))
 
 def patches() -> list[Patch]:
     return [
-        Patch(CountVectorsFeaturizer, "process_training_data", _count_all_at_once),
+        Patch(CountVectorsFeaturizer, "process", _count_all_at_once),
         Patch(CountVectorsFeaturizer, "_replace_with_oov_token", _replace_unknown),
         Patch(CountVectorsFeaturizer, "_fit_vectorizer_from_scratch", _fit_on_distinct_words),
         Patch(LexicalSyntacticFeaturizer, "_create_feature_to_idx_dict", _number_lexical_features),
-        Patch(LexicalSyntacticFeaturizer, "process_training_data", _add_lexical_features),
+        Patch(LexicalSyntacticFeaturizer, "process", _add_lexical_features),
         Patch(CRFEntityExtractor, "train", _without_unused_crf),
         Patch(Message, "_combine_features", _combine),
         Patch(rasa.utils.train_utils, "create_data_generators", _without_first_epoch),
@@ -101,25 +101,27 @@ def _fit_on_distinct_words(
     stock(featurizer, attribute, texts)
 
 
-def _count_all_at_once(stock: Stock, featurizer: CountVectorsFeaturizer, training_data: Any) -> Any:
+def _count_all_at_once(
+    stock: Stock, featurizer: CountVectorsFeaturizer, messages: list[Message]
+) -> list[Message]:
     if type(featurizer) is not CountVectorsFeaturizer or featurizer.vectorizers is None:
-        return stock(featurizer, training_data)
+        return stock(featurizer, messages)
     for attribute in featurizer._attributes:
         vectorizer = featurizer.vectorizers.get(attribute)
         tokenised = [
             (message, tokens)
-            for message in training_data.training_examples
+            for message in messages
             if (tokens := featurizer._get_processed_message_tokens_by_attribute(message, attribute))
         ]
         if not vectorizer or not tokenised:
             continue
-        messages, sentences = zip(*tokenised)
+        found, sentences = zip(*tokenised)
         by_token, by_sentence = _count(vectorizer, sentences)
         if attribute not in DENSE_FEATURIZABLE_ATTRIBUTES:
-            by_sentence = [None] * len(messages)
-        for message, sequence, sentence in zip(messages, by_token, by_sentence):
+            by_sentence = [None] * len(found)
+        for message, sequence, sentence in zip(found, by_token, by_sentence):
             featurizer.add_features_to_message(sequence, sentence, attribute, message)
-    return training_data
+    return messages
 
 
 def _count(
@@ -203,13 +205,11 @@ def _number_lexical_features(
 
 
 def _add_lexical_features(
-    stock: Callable[..., TrainingData],
-    featurizer: LexicalSyntacticFeaturizer,
-    training_data: TrainingData,
-) -> TrainingData:
+    stock: Stock, featurizer: LexicalSyntacticFeaturizer, messages: list[Message]
+) -> list[Message]:
     known: _Columns = featurizer._feature_to_idx_dict
     if type(featurizer) is not LexicalSyntacticFeaturizer or not known:
-        return stock(featurizer, training_data)
+        return stock(featurizer, messages)
     windows = _Windows(featurizer)
 
     @functools.lru_cache(maxsize=None)
@@ -217,7 +217,7 @@ def _add_lexical_features(
         values = windows.values(place, number).items()
         return [known[name][value] for name, value in values if value in known.get(name, ())]
 
-    for message in training_data.training_examples:
+    for message in messages:
         if tokens := message.get(TOKENS_NAMES[TEXT]):
             rows: list[int] = []
             columns: list[int] = []
@@ -227,7 +227,7 @@ def _add_lexical_features(
             entries = np.array(rows, np.int32), np.array(columns, np.int32), np.ones(len(rows))
             matrix = _unchecked_matrix(*entries, (len(tokens), featurizer._number_of_features))
             featurizer.add_features_to_message(matrix, None, TEXT, message)
-    return training_data
+    return messages
 
 
 def _without_unused_crf(

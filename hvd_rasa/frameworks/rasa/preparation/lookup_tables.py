@@ -26,6 +26,7 @@ def patches() -> list[Patch]:
     return [
         Patch(pattern_utils, "extract_patterns", _without_compiling),
         Patch(regex_featurizer.RegexFeaturizer, "process_training_data", _with_narrowed_tables),
+        Patch(regex_featurizer.RegexFeaturizer, "process", _with_narrowed_tables),
     ]
 
 
