@@ -98,10 +98,10 @@ class Workers:
 
     def _wait(self, semaphore: ctypes.c_void_p) -> None:
         until = time.perf_counter() + _SPIN_SECONDS
+        # It does not yield, since any other program on this core would then keep it for long.
         while self._spins and time.perf_counter() < until:
             if not _LIBC.sem_trywait(semaphore):
                 return
-            os.sched_yield()
         while _LIBC.sem_wait(semaphore):  # A signal ends the call early.
             pass
 
