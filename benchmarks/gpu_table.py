@@ -13,7 +13,7 @@ from pathlib import Path
 
 from benchmarks import rasa_runs
 from benchmarks.runs import Measured, copy_project
-from hvd_rasa.cluster.gpus import visible_gpus
+from hvd_rasa.cluster.devices.gpus import visible_gpus
 
 _HEAD = (
     "| run | GPUs used | whole command | against stock | steady epoch | against stock | updates |"

@@ -10,12 +10,12 @@ from typing import Sequence
 
 import rasa.model_training
 
-from hvd_rasa.cluster.group import Group
+from hvd_rasa.cluster.collectives.group import Group
+from hvd_rasa.frameworks.rasa.commands.patches import training_patches
 from hvd_rasa.frameworks.rasa.engines.device import DeviceEngine
 from hvd_rasa.frameworks.rasa.fit import request
 from hvd_rasa.frameworks.rasa.fit.task import Fit, Work
 from hvd_rasa.frameworks.rasa.graph.runner import on_this_rank
-from hvd_rasa.frameworks.rasa.patches import training_patches
 from hvd_rasa.util.patching import Patch, installed
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 # Imported on first use, so that `import hvd_rasa` loads neither TensorFlow nor MPI.
 _HOMES = {
-    "DistributedOptimizer": "data_parallel.distributed_optimizer",
+    "DistributedOptimizer": "keras_fit.public",
     "HvdRasaError": "errors",
     "LARS": "optimizers.lars",
     "Pipeline": "pipeline.model",
@@ -18,21 +18,21 @@ _HOMES = {
     "load_speech_model": "frameworks.asr.saving",
     "local_rank": "cluster.ranks",
     "rank": "cluster.ranks",
-    "shard": "data_parallel.input.shard",
+    "shard": "keras_fit.public",
     "size": "cluster.ranks",
-    "train": "frameworks.rasa.calls",
-    "weighted": "data_parallel.losses.weighting",
+    "train": "frameworks.rasa.commands.calls",
+    "weighted": "data_parallel.weighting",
     # For scripts that were written for Horovod.
     **dict.fromkeys(
         ["Average", "Compression", "Max", "Min", "Product", "Sum"],
-        "data_parallel.horovod_arguments",
+        "data_parallel.options",
     ),
     **dict.fromkeys(
         ["allgather", "allgather_object", "allreduce", "broadcast_object", "broadcast_variables"],
         "data_parallel.collectives",
     ),
     "DistributedGradientTape": "data_parallel.tape",
-    "load_model": "keras_fit.loading",
+    "load_model": "keras_fit.public",
     **dict.fromkeys(
         ["cross_rank", "cross_size", "is_initialized", "local_size", "shutdown"], "cluster.ranks"
     ),

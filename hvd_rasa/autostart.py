@@ -50,7 +50,7 @@ class _TrainingFinder:
 class _TrainingLoader(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         super().exec_module(module)
-        importlib.import_module("hvd_rasa.frameworks.rasa.calls").take_over(module)
+        importlib.import_module("hvd_rasa.frameworks.rasa.commands.calls").take_over(module)
 
 
 def install() -> None:

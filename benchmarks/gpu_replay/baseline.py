@@ -14,8 +14,8 @@ from rasa.utils.tensorflow.layers import DenseForSparse
 from rasa.utils.tensorflow.models import RasaModel
 
 from hvd_rasa.frameworks.rasa import Stock
-from hvd_rasa.frameworks.rasa.engines.device_ops import Settings
-from hvd_rasa.frameworks.rasa.engines.own_model import Share, Swaps
+from hvd_rasa.frameworks.rasa.engines.device_ops import TraceSettings
+from hvd_rasa.frameworks.rasa.engines.own_model import Placing, Swaps
 from hvd_rasa.util.patching import Patch, installed
 
 
@@ -23,7 +23,7 @@ def stock_step(
     model: RasaModel, arrays: Sequence[np.ndarray]
 ) -> tuple[tf.types.experimental.GenericFunction, list[tf.Tensor]]:
     """Returns the step, and its arguments: the random key, and the sparse indices and values."""
-    share, batch = Share(*map(tf.constant, arrays[:4])), arrays[4:]
+    share, batch = Placing(*map(tf.constant, arrays[:4])), arrays[4:]
     indices = [at for at, x in enumerate(batch) if x.ndim == 2 and x.dtype == np.int64]
     places = [place for at in indices for place in (at, at + 1)]
 
@@ -31,7 +31,9 @@ def stock_step(
         given = dict(zip(places, sparse))
         tensors = [given[at] if at in given else tf.constant(x) for at, x in enumerate(batch)]
         # Draws that depend only on a key let two machines be compared.
-        draws = Swaps(model, share._replace(header=header), Settings(True, True, True, False), True)
+        draws = Swaps(
+            model, share._replace(header=header), TraceSettings(True, True, True, False), True
+        )
         patches = [Patch(DenseForSparse, "call", _sparse_product), Patch(tf, "cond", _crf_branch)]
         with installed([*draws.of_draws(), *patches]):
             return model.train_step(tuple(tensors))["t_loss"]

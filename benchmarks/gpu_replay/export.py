@@ -18,7 +18,7 @@ from benchmarks.gpu_replay.bundle import Bundle
 from benchmarks.gpu_replay.exporter import GRADIENT, Exporter
 from benchmarks.rasa_fits import engine_of, fits_in
 from benchmarks.runs import copy_project
-from hvd_rasa.data_parallel.synchroniser import synchroniser_of
+from hvd_rasa.data_parallel.update.synchroniser import synchroniser_of
 from hvd_rasa.frameworks.rasa.engines.own_model import OwnModel
 from hvd_rasa.frameworks.rasa.fit.task import Fit
 from hvd_rasa.frameworks.rasa.models.inputs import Step

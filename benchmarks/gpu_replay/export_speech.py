@@ -15,15 +15,15 @@ from tensorflow_asr.schemas import TrainData, TrainInput, TrainLabel
 from benchmarks.gpu_replay.bundle import Bundle
 from benchmarks.gpu_replay.exporter import GRADIENT, Exporter
 from hvd_rasa.cluster.job import current_job
-from hvd_rasa.data_parallel.layout import Layout
+from hvd_rasa.data_parallel.update.layout import Layout
 from hvd_rasa.frameworks.asr.data.cache import AudioCache
 from hvd_rasa.frameworks.asr.data.checks import load_corpora
-from hvd_rasa.frameworks.asr.fit.adam import fuse_adam
+from hvd_rasa.frameworks.asr.fit.updater import fuse_adam
 from hvd_rasa.frameworks.asr.flags import read_flags
 from hvd_rasa.frameworks.asr.planning import make_plans
 from hvd_rasa.frameworks.asr.project import SEED, Project, load_project
 from hvd_rasa.frameworks.asr.step.probe import Probe
-from hvd_rasa.frameworks.asr.step.program import Program
+from hvd_rasa.frameworks.asr.step.program import SpeechPass
 
 
 def export(project: Project, with_baseline: bool) -> Bundle:
@@ -38,7 +38,7 @@ def export(project: Project, with_baseline: bool) -> Bundle:
     layout, clips = Layout(weights), len(step[0].clips)
     title = f"{model.name}, {layout.length:,} weights, {clips} clips"
     exporter = Exporter(title, [weight.value for weight in weights])
-    program = Program(model, training=True, xla=True, on_cpu=False)
+    program = SpeechPass(model, training=True, xla=True, on_cpu=False)
     inputs = program.inputs_for(batch)
     # The width decides shapes, so it is a constant.
     loose = inputs._replace(batch=inputs.batch._replace(width=None))

@@ -6,15 +6,14 @@ from hvd_rasa.callbacks.agreement import (
     DriftCheck,
     EarlyStopping,
 )
-from hvd_rasa.callbacks.horovod_rates import (
+from hvd_rasa.callbacks.metrics import ExactMetrics, MetricAverageCallback
+from hvd_rasa.callbacks.rates import (
     LearningRateScheduleCallback,
+    LearningRateWarmup,
     LearningRateWarmupCallback,
 )
-from hvd_rasa.callbacks.metrics import ExactMetrics, MetricAverageCallback
-from hvd_rasa.callbacks.progress import Progress
 from hvd_rasa.callbacks.snapshots import Snapshots
-from hvd_rasa.callbacks.warmup import LearningRateWarmup
-from hvd_rasa.callbacks.writers import BestModelCheckpoint, ModelCheckpoint, TensorBoard
+from hvd_rasa.callbacks.writers import BestModelCheckpoint, ModelCheckpoint, Progress, TensorBoard
 
 __all__ = [
     "BestModelCheckpoint",

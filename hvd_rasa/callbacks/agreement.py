@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import tensorflow as tf
 
-from hvd_rasa import keras_compat
 from hvd_rasa.callbacks.base import Callback, Logs, pipeline_of
 from hvd_rasa.cluster.ranks import world
+from hvd_rasa.compat.layers import weights_of
+from hvd_rasa.compat.version import keras
 from hvd_rasa.data_parallel.agreement.broadcasting import broadcast
 from hvd_rasa.data_parallel.agreement.comparison import first_difference
-from hvd_rasa.data_parallel.synchroniser import synchronisers_of
+from hvd_rasa.data_parallel.update.synchroniser import synchronisers_of
 from hvd_rasa.errors import HvdRasaError
-from hvd_rasa.keras_compat import keras
 from hvd_rasa.util.arguments import whole_number
 
 
@@ -24,7 +24,7 @@ class Broadcast(Callback):
 
     def on_train_begin(self, logs: Logs = None) -> None:
         # An unbuilt model is left to the distributed optimizer, which waits for its weights.
-        if any(world().allgather("broadcasting", bool(keras_compat.weights_of(self.model)))):
+        if any(world().allgather("broadcasting", bool(weights_of(self.model)))):
             broadcast(self.model, root_rank=self.root_rank)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Dict, Optional
 
-from hvd_rasa.keras_compat import keras
+from hvd_rasa.compat.version import keras
 
 Logs = Optional[Dict[str, object]]
 

@@ -12,17 +12,19 @@ from typing import Callable, Iterator, Protocol, Sequence
 
 import numpy as np
 
-from hvd_rasa import keras_compat
 from hvd_rasa.callbacks.base import Callback, Logs
 from hvd_rasa.callbacks.metrics import Counted, MetricState
 from hvd_rasa.cluster.job import current_job
 from hvd_rasa.cluster.ranks import world
+from hvd_rasa.compat.fitting import steps_per_execution
+from hvd_rasa.compat.layers import weights_of
+from hvd_rasa.compat.optimizers import build_optimizer, is_built
+from hvd_rasa.compat.version import keras
 from hvd_rasa.data_parallel.agreement.rendezvous import rendezvous
 from hvd_rasa.data_parallel.batch_norm import moving_statistics
 from hvd_rasa.data_parallel.input.contents import describe_contents
-from hvd_rasa.data_parallel.synchroniser import synchronisers_of
+from hvd_rasa.data_parallel.update.synchroniser import synchronisers_of
 from hvd_rasa.errors import HvdRasaError
-from hvd_rasa.keras_compat import keras
 from hvd_rasa.snapshots.checkpointer import Checkpointer
 from hvd_rasa.snapshots.replica_state import ReplicaState
 from hvd_rasa.snapshots.store import Identity, Snapshot, Store, digest, report_leftovers
@@ -158,7 +160,7 @@ class Snapshots(Callback):
 
     def _pass_over(self, batches: int) -> None:
         """Keras's loop goes through the batches that are done, and each is only read."""
-        model, at_once = self.model, keras_compat.steps_per_execution(self.model)
+        model, at_once = self.model, steps_per_execution(self.model)
 
         def read(iterator: Iterator[object]) -> dict[str, object]:
             for _ in range(at_once):
@@ -178,12 +180,12 @@ def _reporter(folder: str) -> Callable[[], None]:
 
 class _FitState:
     def __init__(self, model: keras.Model, step: KeyedStep) -> None:
-        weights, synchronisers = keras_compat.weights_of(model), synchronisers_of(model)
+        weights, synchronisers = weights_of(model), synchronisers_of(model)
         if not weights:
             raise HvdRasaError("Snapshots needs a built model. Give it an Input, or call it once.")
         if len(synchronisers) == 1:
-            keras_compat.build_optimizer(synchronisers[0].optimizer, model.trainable_weights)
-        if not all(keras_compat.is_built(each.optimizer) for each in synchronisers):
+            build_optimizer(synchronisers[0].optimizer, model.trainable_weights)
+        if not all(is_built(each.optimizer) for each in synchronisers):
             raise HvdRasaError("With several optimizers, Snapshots needs each to be built first.")
         alike = weights + [variable for each in synchronisers for variable in each.state()]
         own = moving_statistics(model, synchronised_too=False)

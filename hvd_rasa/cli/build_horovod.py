@@ -22,7 +22,7 @@ from pathlib import Path
 from typing import Mapping
 
 from hvd_rasa.cluster import installation
-from hvd_rasa.cluster.gpus import driver_cuda, visible_gpus
+from hvd_rasa.cluster.devices.gpus import driver_cuda, visible_gpus
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.util.console import logger
 from hvd_rasa.util.files import cache_folder, whole_file

@@ -17,16 +17,16 @@ from typing import Sequence
 import numpy as np
 
 from hvd_rasa.cluster import installation, launcher
-from hvd_rasa.cluster.comparison import differences
-from hvd_rasa.cluster.devices import (
+from hvd_rasa.cluster.collectives.group import Group
+from hvd_rasa.cluster.devices.allotment import (
     Device,
     allowed_cores,
     claim_device,
     container_cores,
     have_own_cards,
 )
-from hvd_rasa.cluster.gpus import INSTALL_ADVICE, pin_before_mpi, visible_gpus
-from hvd_rasa.cluster.group import Group
+from hvd_rasa.cluster.devices.gpus import INSTALL_ADVICE, pin_before_mpi, visible_gpus
+from hvd_rasa.cluster.installation import differences
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.run.mpirun import search_path
 from hvd_rasa.settings import read_settings
@@ -115,7 +115,7 @@ def _check_device(found: Findings) -> None:
         kind.append(f"TensorFlow cannot use the GPU: {fault}")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     try:
-        from hvd_rasa.cluster.trial import TRIALS, device_faults
+        from hvd_rasa.cluster.devices.trial import TRIALS, device_faults
     except Exception as error:
         found.faults.append(f"TensorFlow does not load ({error}). Install it again.")
         return
@@ -150,7 +150,7 @@ def _check_allreduce(found: Findings, world: Group) -> None:
     """As in training, it runs on the GPUs only if each rank has a card of its own."""
     import horovod.tensorflow as hvd
 
-    from hvd_rasa.cluster.trial import allreduce_fault
+    from hvd_rasa.cluster.devices.trial import allreduce_fault
 
     kind = "GPU" if have_own_cards(world.allgather(found.device)) else "CPU"
     hvd.init(world.comm)

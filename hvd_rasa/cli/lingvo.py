@@ -6,12 +6,12 @@ import argparse
 import logging
 import os
 
-from hvd_rasa.cluster.failure import ending_job_on_failure
+from hvd_rasa.cluster.control.failure import ending_job_on_failure
 from hvd_rasa.cluster.installation import framework_fault
 from hvd_rasa.cluster.job import current_job
 from hvd_rasa.cluster.ranks import rank, size
 from hvd_rasa.errors import HvdRasaError
-from hvd_rasa.frameworks.lingvo.flags import Flags
+from hvd_rasa.frameworks.lingvo.flags import TrainerFlags
 from hvd_rasa.pipeline.engine.schedules import SCHEDULES
 from hvd_rasa.util.console import logger
 
@@ -38,7 +38,7 @@ def add_to(commands: argparse._SubParsersAction) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    flags = Flags(*(getattr(options, name) for name in Flags._fields))
+    flags = TrainerFlags(*(getattr(options, name) for name in TrainerFlags._fields))
     if flags.run_locally == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     if rank():

@@ -5,8 +5,8 @@ from __future__ import annotations
 import argparse
 
 from hvd_rasa.cluster import launcher
-from hvd_rasa.cluster.devices import as_if_shared
-from hvd_rasa.cluster.gpus import visible_gpus
+from hvd_rasa.cluster.devices.allotment import as_if_shared
+from hvd_rasa.cluster.devices.gpus import visible_gpus
 from hvd_rasa.cluster.job import current_job
 from hvd_rasa.errors import HvdRasaError
 
@@ -42,6 +42,6 @@ def run(arguments: argparse.Namespace) -> None:
 
         speech.show_plan(arguments.ranks, arguments.others)
     else:
-        from hvd_rasa.frameworks.rasa.planning import show_plan
+        from hvd_rasa.frameworks.rasa.commands.planning import show_plan
 
         show_plan(arguments.ranks, cores, arguments.others)

@@ -7,8 +7,14 @@ import json
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hvd_rasa.cluster.report import OUTSIDE_COMPONENTS, PHASES, VERSION, Report, Span
-from hvd_rasa.cluster.summary import summarise_report
+from hvd_rasa.cluster.report import (
+    OUTSIDE_COMPONENTS,
+    PHASES,
+    VERSION,
+    Report,
+    TimelineSpan,
+    summarise_report,
+)
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.util.files import whole_file
 
@@ -75,7 +81,7 @@ def _draw(report: Report, out: Path) -> None:
 def _draw_timeline(axes: Axes, report: Report) -> None:
     for rank in report["ranks"]:
         # A report without a timeline has only each component's totals, which go end to end.
-        totals: list[Span] = [
+        totals: list[TimelineSpan] = [
             {"component": name, "seconds": account["seconds"]}
             for name, account in rank["components"].items()
         ]

@@ -1,4 +1,4 @@
-"""Finds out what is installed beside this package, without importing TensorFlow."""
+"""What is installed beside this package, and how nodes differ. It does not import TensorFlow."""
 
 from __future__ import annotations
 
@@ -9,6 +9,9 @@ import sys
 from fnmatch import fnmatch
 from importlib import metadata
 from pathlib import Path
+from typing import Mapping, Sequence
+
+from hvd_rasa.errors import HvdRasaError
 
 BUILD_ADVICE = "Run: hvd-rasa build-horovod"
 SUPPORTED_FRAMEWORKS = {
@@ -18,6 +21,7 @@ SUPPORTED_FRAMEWORKS = {
 }
 _TENSORFLOWS = ("tensorflow", "tensorflow-cpu", "tensorflow-cpu-aws", "tensorflow-aarch64")
 _OTHERS = ("hvd-rasa", "keras", "numpy", "horovod", "mpi4py", "rasa", "TensorFlowASR", "lingvo")
+_MOST_NAMED = 20
 
 
 def version_of(*names: str) -> str | None:
@@ -80,3 +84,26 @@ def framework_fault(name: str) -> str | None:
             f"{name} {version} is not supported, only {' and '.join(supported).replace('*', 'x')}."
         )
     return None
+
+
+def differences(nodes: Sequence[str], by_rank: Sequence[Mapping[str, object]]) -> list[str]:
+    """Returns a line for each difference. Text values are quoted, and others (digests) are not."""
+    first, lines = by_rank[0], []
+    for node, theirs in zip(nodes, by_rank):
+        for name in {**first, **theirs}:
+            if name not in theirs:
+                lines.append(f"{node} lacks {name}")
+            elif name not in first:
+                lines.append(f"{node} has {name}, which {nodes[0]} lacks")
+            elif theirs[name] != first[name] and isinstance(first[name], str):
+                lines.append(f"{node} has {name} {theirs[name]}, and {nodes[0]} {first[name]}")
+            elif theirs[name] != first[name]:
+                lines.append(f"{node} has another {name} than {nodes[0]}")
+    return list(dict.fromkeys(lines))
+
+
+def require_alike(what: str, nodes: Sequence[str], by_rank: Sequence[Mapping[str, object]]) -> None:
+    if lines := differences(nodes, by_rank):
+        if len(lines) > _MOST_NAMED:
+            lines[_MOST_NAMED:] = [f"and {len(lines) - _MOST_NAMED} more"]
+        raise HvdRasaError("\n  ".join([f"Every node needs the same {what}, but:", *lines]))

@@ -11,14 +11,14 @@ from types import ModuleType
 from typing import Callable
 
 from hvd_rasa.cluster import installation, launcher
-from hvd_rasa.cluster.allocator import keep_freed_memory
-from hvd_rasa.cluster.comparison import require_alike
-from hvd_rasa.cluster.control import Control
-from hvd_rasa.cluster.devices import Device, claim_device, have_own_cards, unusable_gpus
-from hvd_rasa.cluster.failure import FailureWatch, Stopper
-from hvd_rasa.cluster.gpus import pin_before_mpi
-from hvd_rasa.cluster.group import Group
-from hvd_rasa.cluster.heartbeat import Heartbeat
+from hvd_rasa.cluster.collectives.group import Group
+from hvd_rasa.cluster.control.failure import FailureWatch, Stopper
+from hvd_rasa.cluster.control.heartbeat import Heartbeat
+from hvd_rasa.cluster.control.messages import Control
+from hvd_rasa.cluster.devices.allocator import keep_freed_memory
+from hvd_rasa.cluster.devices.allotment import Device, claim_device, have_own_cards, unusable_gpus
+from hvd_rasa.cluster.devices.gpus import pin_before_mpi
+from hvd_rasa.cluster.installation import require_alike
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.settings import Settings, read_settings
 from hvd_rasa.util.console import logger
@@ -115,7 +115,7 @@ def horovod() -> ModuleType:
         raise HvdRasaError(f"Horovod does not load ({error}). {advice}") from error
     hvd.init(job.world.comm)  # It works on its own duplicate of the communicator.
     if have_own_cards(job.devices) and hvd.nccl_built():
-        from hvd_rasa.cluster.trial import allreduce_fault
+        from hvd_rasa.cluster.devices.trial import allreduce_fault
 
         if fault := allreduce_fault(hvd, "GPU"):
             raise HvdRasaError(f"{fault} HVD_RASA_TRANSPORT=mpi trains without NCCL.")

@@ -6,15 +6,15 @@ import atexit
 import functools
 import sys
 import threading
-from typing import NoReturn
+from typing import Callable, NoReturn, SupportsIndex
 
-from hvd_rasa.cluster.devices import summarise
-from hvd_rasa.cluster.failure import describe, kind_of
+from hvd_rasa.cluster.collectives.lockstep import Lockstep
+from hvd_rasa.cluster.control.failure import describe, kind_of
+from hvd_rasa.cluster.devices.allotment import summarise
 from hvd_rasa.cluster.job import current_job
-from hvd_rasa.cluster.lockstep import Lockstep
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.util.console import logger
-from hvd_rasa.util.patching import install
+from hvd_rasa.util.patching import Patch, install
 
 
 def init() -> None:
@@ -23,7 +23,7 @@ def init() -> None:
     if current_job().device.gpu and local_rank():
         _list_gpu_at_local_rank()
     if "tensorflow" in sys.modules:  # Otherwise the first optimizer, input or pipeline does this.
-        from hvd_rasa.cluster.onednn import avoid_reference_kernels
+        from hvd_rasa.cluster.devices.onednn import avoid_reference_kernels
 
         avoid_reference_kernels()
 
@@ -76,7 +76,6 @@ def _across_nodes() -> list[int]:
 
 @functools.lru_cache(maxsize=None)
 def _list_gpu_at_local_rank() -> None:
-    from hvd_rasa.cluster.gpu_list import listing_at
 
     install(listing_at(local_rank()))
 
@@ -120,3 +119,27 @@ class _FailingExit(SystemExit):
 def _exit(status: object = None, /) -> NoReturn:
     failing = status not in (None, 0) and threading.current_thread() is threading.main_thread()
     raise (_FailingExit if failing else SystemExit)(status)
+
+
+class _OwnDevice(list):
+    """A list of one device, which is also found at the place that it had among the node's."""
+
+    local_rank = 0
+
+    def __getitem__(self, index: SupportsIndex | slice) -> object:  # type: ignore[override]
+        return super().__getitem__(0 if index == self.local_rank else index)
+
+
+def listing_at(local_rank: int, kind: str = "GPU") -> list[Patch]:
+    """Keeps `gpus[hvd.local_rank()]` in a Horovod script working once a rank has one GPU."""
+    import tensorflow as tf
+
+    def listed(stock: Callable[..., list[object]], device_type: str | None = None) -> list[object]:
+        devices = stock(device_type)
+        if device_type != kind or len(devices) != 1:
+            return devices
+        own = _OwnDevice(devices)
+        own.local_rank = local_rank
+        return own
+
+    return [Patch(x, "list_physical_devices", listed) for x in (tf.config, tf.config.experimental)]

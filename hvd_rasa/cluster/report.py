@@ -1,4 +1,4 @@
-"""Reports where each rank's time and memory went. `docs/settings.md` describes the file."""
+"""Where each rank's time and memory went: the JSON report, and the summary that ends a command."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ import psutil
 
 from hvd_rasa.cluster.job import current_job
 from hvd_rasa.errors import HvdRasaError
+from hvd_rasa.util.console import counted, duration
 from hvd_rasa.util.files import whole_file
 
 VERSION = 1
@@ -26,9 +27,12 @@ OUTSIDE_COMPONENTS = "command"
 Report = Dict[str, Any]  # As JSON holds it: the whole file, or one rank's part.
 # A span of the timeline lasts this long, or this share of the time so far, which keeps them few.
 _SHORTEST_SPAN, _SPAN_SHARE = 0.25, 0.005
+# Shorter jobs are mostly start-up, and there is little to gain.
+_WORTH_ADVICE_SECONDS = 30
+_WAITING_TOO_MUCH = 0.4
 
 
-class Span(TypedDict):
+class TimelineSpan(TypedDict):
     component: str
     seconds: dict[str, float]  # By phase.
 
@@ -65,7 +69,7 @@ class Stopwatch:
         self._accounts: dict[str, Account] = defaultdict(Account)
         self._component, self._phase, self._task = OUTSIDE_COMPONENTS, "preparation", "starting"
         self._start = self._since = self._span_end = time.perf_counter() - seconds_ago
-        self._timeline: list[Span] = []
+        self._timeline: list[TimelineSpan] = []
         self.slow_paths: list[str] = []  # Each says what made a model slower than it could be.
         self.cache_hits: list[str] = []
         self.model: str | None = None
@@ -193,3 +197,57 @@ def finish_report(ranks: list[Report]) -> Report:
         with whole_file(path) as file:
             file.write(json.dumps(report, indent=1).encode() + b"\n")
     return report
+
+
+def summarise_report(report: Report) -> str:
+    ranks, first = report["ranks"], report["ranks"][0]["components"]
+    wall = sum(sum(account["seconds"].values()) for account in first.values())
+    made = f"trained {report['model']}" if report.get("model") else "finished"
+    lines = [f"{made} in {duration(wall)} on {counted(len(ranks), 'rank')}"]
+    outside = first[OUTSIDE_COMPONENTS]["seconds"]
+    busy = sum(outside.values()) - outside["waiting"] - outside["compute"]
+    lines.append(f"  starting, preparing and saving: {duration(busy)}")
+    for name, team in placement_of(ranks).items():
+        account = ranks[team[0]]["components"][name]
+        total = sum(account["seconds"].values())
+        shares = [
+            f"{phase} {seconds / total:.0%}"
+            for phase, seconds in account["seconds"].items()
+            if seconds >= total / 20
+        ]
+        where = f"rank {team[0]}" if len(team) == 1 else counted(len(team), "rank")
+        lines.append(f"  {name}: {duration(total)} on {where} ({', '.join(shares)})")
+    if outside["compute"]:
+        lines.append(f"  testing: {duration(outside['compute'])} on rank 0")
+    if hits := report.get("cache_hits"):
+        lines.append(f"  from the cache: {', '.join(hits)}")
+    if advice := _advice(report, wall):
+        lines.append(f"  advice: {advice}")
+    return "\n".join(lines)
+
+
+def _advice(report: Report, wall: float) -> str | None:
+    ranks = report["ranks"]
+    if slow_paths := [line for rank in ranks for line in rank.get("slow_paths", ())]:
+        return slow_paths[0]
+    waited = sum(x["seconds"]["waiting"] for rank in ranks for x in rank["components"].values())
+    share = waited / (wall * len(ranks))
+    if wall < _WORTH_ADVICE_SECONDS or len(ranks) == 1:
+        return None
+    if share < _WAITING_TOO_MUCH:
+        return _too_small(ranks)
+    enough = min(len(ranks) - 1, max(1, round((1 - share) * len(ranks))))
+    return f"the ranks waited for {share:.0%} of their time, so try {counted(enough, 'rank')}."
+
+
+def _too_small(ranks: list[Report]) -> str | None:
+    for name, team in placement_of(ranks).items():
+        seconds = ranks[team[0]]["components"][name]["seconds"]
+        fixed = seconds["communication"] + seconds["waiting"]
+        steps = fixed + seconds["compute"] + seconds["input"]
+        if len(team) > 1 and steps >= _WORTH_ADVICE_SECONDS and fixed >= steps / 2:
+            return (
+                f"{name} is too small to gain from more ranks: communication and waiting took "
+                f"{fixed / steps:.0%} of its steps' time."
+            )
+    return None

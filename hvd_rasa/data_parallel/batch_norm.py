@@ -9,20 +9,19 @@ from typing import Callable, ContextManager, Iterator, Sequence
 
 import tensorflow as tf
 
-from hvd_rasa.cluster.backend import world_backend
+from hvd_rasa.cluster.collectives.backend import world_backend
 from hvd_rasa.cluster.ranks import size, world
-from hvd_rasa.data_parallel.collectives import sum_over_ranks
-from hvd_rasa.data_parallel.losses.weighting import micro_batch_weight
-from hvd_rasa.keras_compat import (
+from hvd_rasa.compat.graphs import is_tracing_for_export, unconverted
+from hvd_rasa.compat.layers import (
     Moments,
-    is_tracing_for_export,
-    keras,
     layers_of,
     replace_moments,
     restoring_moments,
     tf_variable,
-    unconverted,
 )
+from hvd_rasa.compat.version import keras
+from hvd_rasa.data_parallel.collectives import sum_over_ranks
+from hvd_rasa.data_parallel.weighting import micro_batch_weight
 
 
 def SyncBatchNormalization(

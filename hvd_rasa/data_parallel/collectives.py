@@ -7,22 +7,24 @@ from typing import Callable, Iterable, TypeVar
 import numpy as np
 import tensorflow as tf
 
-from hvd_rasa.cluster.backend import world_backend
-from hvd_rasa.cluster.graph_calls import call_numpy
+from hvd_rasa.cluster.collectives.backend import world_backend
+from hvd_rasa.cluster.collectives.graph_calls import call_numpy
 from hvd_rasa.cluster.ranks import rank, size, world
+from hvd_rasa.compat.graphs import unconverted
+from hvd_rasa.compat.layers import is_random_state, is_variable, tf_variable
 from hvd_rasa.data_parallel.agreement.comparison import require_same_shapes
-from hvd_rasa.data_parallel.horovod_arguments import (
+from hvd_rasa.data_parallel.options import (
+    COMPRESSIONS,
     Average,
     Max,
     Min,
     Product,
     Sum,
+    checked_compression,
     checked_op,
     ignore_tuning,
 )
-from hvd_rasa.data_parallel.options import COMPRESSIONS, checked_compression
 from hvd_rasa.errors import HvdRasaError
-from hvd_rasa.keras_compat import is_random_state, is_variable, tf_variable, unconverted
 from hvd_rasa.util.arguments import invalid, whole_number
 
 T = TypeVar("T")

@@ -8,21 +8,42 @@ from typing import Callable, Iterable, Iterator, Sequence
 
 import tensorflow as tf
 
-from hvd_rasa import keras_compat
-from hvd_rasa.cluster.graph_calls import refuse_strategy
-from hvd_rasa.cluster.lockstep import Lockstep
+from hvd_rasa.cluster.collectives.graph_calls import refuse_strategy
+from hvd_rasa.cluster.collectives.lockstep import Lockstep
 from hvd_rasa.cluster.ranks import world
-from hvd_rasa.data_parallel.horovod_arguments import Average, Sum, checked_op, ignore_tuning
+from hvd_rasa.compat.graphs import passing_on, unconverted
+from hvd_rasa.compat.optimizers import (
+    OPTIMIZER_TYPES,
+    build_method,
+    inner_optimizer,
+    keep_loss_scale_live,
+    loss_scale_optimizer_types,
+    own_gradients,
+    plain_apply,
+    trained_by,
+)
+from hvd_rasa.compat.version import KERAS_3, keras
 from hvd_rasa.data_parallel.input.shard import Sharding
 from hvd_rasa.data_parallel.input.source import compare_orders
-from hvd_rasa.data_parallel.losses.weighting import micro_batch_weight, weighted
-from hvd_rasa.data_parallel.options import COMPRESSIONS, checked_options
-from hvd_rasa.data_parallel.sharded_update.keras_adam import refuse_with_shards, require_shardable
-from hvd_rasa.data_parallel.synchroniser import ATTRIBUTE, Synchroniser, flush, synchroniser_of
+from hvd_rasa.data_parallel.options import (
+    COMPRESSIONS,
+    Average,
+    Sum,
+    checked_op,
+    checked_options,
+    ignore_tuning,
+)
 from hvd_rasa.data_parallel.tape import reduced_gradients, were_reduced
-from hvd_rasa.data_parallel.update import Hook
+from hvd_rasa.data_parallel.update.keras_adam import refuse_with_shards, require_shardable
+from hvd_rasa.data_parallel.update.plain import Hook
+from hvd_rasa.data_parallel.update.synchroniser import (
+    ATTRIBUTE,
+    Synchroniser,
+    flush,
+    synchroniser_of,
+)
+from hvd_rasa.data_parallel.weighting import micro_batch_weight, weighted
 from hvd_rasa.errors import HvdRasaError
-from hvd_rasa.keras_compat import keras, unconverted
 from hvd_rasa.util.arguments import invalid
 from hvd_rasa.util.patching import Patch, attach, detach, install, replaced
 
@@ -70,9 +91,9 @@ def DistributedOptimizer(
     if isinstance(optimizer, str):
         with contextlib.suppress(ValueError):
             optimizer = keras.optimizers.get(optimizer)
-    if not isinstance(optimizer, keras_compat.OPTIMIZER_TYPES):
+    if not isinstance(optimizer, OPTIMIZER_TYPES):
         raise invalid("optimizer", optimizer, "a Keras optimizer, or the name of one")
-    inner = keras_compat.inner_optimizer(optimizer)
+    inner = inner_optimizer(optimizer)
     if synchroniser_of(optimizer):
         raise HvdRasaError("This optimizer is distributed already. Make a new one.")
     if getattr(inner, "gradient_accumulation_steps", None):
@@ -86,8 +107,8 @@ def DistributedOptimizer(
         **options.comparable(),
     )
 
-    if ranks is None:  # Keras's own `fit` runs on all ranks of the job.
-        _extend_keras()
+    if ranks is None:
+        _watch_loss_scalers()
     synchroniser = Synchroniser(optimizer, options, ranks)
     synchroniser.op, synchroniser.averages = checked_op(op), average_aggregated_gradients
     attach(inner, ATTRIBUTE, synchroniser)
@@ -113,17 +134,17 @@ def _multiplied(
 def undistribute(optimizer: keras.optimizers.Optimizer) -> None:
     """Makes `optimizer` plain again, if it is not. It keeps its slots and its count of updates."""
     if synchroniser := synchroniser_of(optimizer):
-        inner = keras_compat.inner_optimizer(optimizer)
+        inner = inner_optimizer(optimizer)
         for routed in (inner, synchroniser.optimizer):
             for name in vars(routed).keys() & {*_ADDED, *_ADDED_IN_KERAS_2, ATTRIBUTE}:
                 detach(routed, name)
-        detach(inner, keras_compat.build_method(inner))
+        detach(inner, build_method(inner))
 
 
 def _note_variables(optimizer: keras.optimizers.Optimizer, synchroniser: Synchroniser) -> None:
     """All that the optimizer is built for are reduced, since ranks may each use a part of them."""
-    synchroniser.built_for = keras_compat.trained_by(optimizer)
-    method = keras_compat.build_method(optimizer)
+    synchroniser.built_for = trained_by(optimizer)
+    method = build_method(optimizer)
     build = getattr(optimizer, method)
 
     def build_and_note(var_list: Sequence[tf.Variable]) -> None:
@@ -138,8 +159,8 @@ def _note_variables(optimizer: keras.optimizers.Optimizer, synchroniser: Synchro
 def _route(optimizer: keras.optimizers.Optimizer, synchroniser: Synchroniser) -> None:
     """Sends `optimizer`'s gradients to the synchroniser, which will give it their mean."""
     synchroniser.optimizer = optimizer
-    keras_compat.keep_loss_scale_live(optimizer)
-    plain_apply = keras_compat.plain_apply(optimizer)
+    keep_loss_scale_live(optimizer)
+    apply_plainly = plain_apply(optimizer)
 
     @unconverted
     def apply(
@@ -156,7 +177,7 @@ def _route(optimizer: keras.optimizers.Optimizer, synchroniser: Synchroniser) ->
                 "Pass every variable, with None where it has no gradient."
             )
         if synchroniser.updating:  # A LossScaleOptimizer is calling the optimizer within it.
-            plain_apply(grads, variables)
+            apply_plainly(grads, variables)
             return
         if were_reduced(variables) and synchroniser.op == Sum and not synchroniser.gets_whole_batch:
             # As in Horovod, they are not added up a second time.
@@ -184,7 +205,7 @@ def _route(optimizer: keras.optimizers.Optimizer, synchroniser: Synchroniser) ->
     attach(optimizer, "apply_summed", lambda gradient: synchroniser.apply_summed(gradient))
     attach(optimizer, "apply_gradients", apply_gradients)
     attach(optimizer, "flush", unconverted(lambda: _end_epoch(synchroniser)))
-    if synchroniser.is_worldwide and not keras_compat.KERAS_3:
+    if synchroniser.is_worldwide and not KERAS_3:
         _reduce_in_compute_gradients(optimizer, synchroniser)
 
 
@@ -214,13 +235,13 @@ def _reduce_in_compute_gradients(
     @contextlib.contextmanager
     def unreduced() -> Iterator[None]:
         """A LossScaleOptimizer asks the optimizer within it."""
-        inner, own = keras_compat.inner_optimizer(optimizer), keras_compat.own_gradients
+        inner, own = inner_optimizer(optimizer), own_gradients
         with replaced(inner, "compute_gradients", own(inner)), replaced(
             optimizer, "compute_gradients", own(optimizer)
         ):
             yield
 
-    @keras_compat.passing_on
+    @passing_on
     def compute_gradients(
         loss: object, var_list: object, tape: tf.GradientTape | None = None
     ) -> list[tuple[object, ...]]:
@@ -240,7 +261,7 @@ def _reduce_in_compute_gradients(
             zip(reduced_gradients(gradients, variables, synchroniser.op, narrow), variables)
         )
 
-    @keras_compat.passing_on
+    @passing_on
     def minimize(*arguments: object, **keywords: object) -> object:
         """Nothing sees these gradients, so the update alone reduces them."""
         with unreduced():
@@ -265,9 +286,6 @@ def _scale_loss_outside(
 
 
 @functools.lru_cache(maxsize=None)
-def _extend_keras() -> None:
-    from hvd_rasa.keras_fit.patches import extend_keras
-
-    extend_keras()
-    kinds = keras_compat.loss_scale_optimizer_types()
+def _watch_loss_scalers() -> None:
+    kinds = loss_scale_optimizer_types()
     install(Patch(kind, "__init__", _scale_loss_outside) for kind in kinds)

@@ -1,17 +1,25 @@
-"""The arguments of `DistributedOptimizer`, checked."""
+"""The arguments of `DistributedOptimizer`, checked, and those that a Horovod script passes."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Mapping, NamedTuple
 
 import tensorflow as tf
 
 from hvd_rasa.cluster.job import current_job
-from hvd_rasa.data_parallel.sharded_update.keras_adam import refuse_with_shards
-from hvd_rasa.data_parallel.update import Hook
+from hvd_rasa.data_parallel.update.keras_adam import refuse_with_shards
+from hvd_rasa.data_parallel.update.plain import Hook
+from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.util.arguments import invalid, whole_number
 
 COMPRESSIONS = {"none": None, "float16": tf.float16, "bfloat16": tf.bfloat16}
+Average, Sum, Min, Max, Product = "Average", "Sum", "Min", "Max", "Product"
+# These say how Horovod carries a tensor, and leave the result as it is.
+_WITHOUT_EFFECT = {
+    *("name", "ignore_name_scope", "device_dense", "device_sparse", "sparse_as_dense"),
+    *("gradient_predivide_factor", "groups", "num_groups", "scale_local_gradients"),
+    *("inplace", "session"),
+}
 
 
 class AdamSettings(NamedTuple):
@@ -61,3 +69,23 @@ def checked_options(
         if compression == "float16":
             raise refuse_with_shards('compression="float16"')
     return options
+
+
+class Compression:
+    """Values for `compression=`."""
+
+    none = "none"
+    fp16 = "float16"
+
+
+def checked_op(op: object, *others: str) -> str:
+    allowed = (Average, Sum, *others)
+    if not isinstance(op, str) or op not in allowed:
+        raise invalid("op", op, " or ".join(f"hvd_rasa.{name}" for name in allowed))
+    return op
+
+
+def ignore_tuning(function: str, keywords: Mapping[str, object]) -> None:
+    """Refuses any keyword that is not one of Horovod's for tuning the transport."""
+    if unknown := sorted(keywords.keys() - _WITHOUT_EFFECT):
+        raise HvdRasaError(f"{function} has no argument `{unknown[0]}`. See docs/horovod.md.")

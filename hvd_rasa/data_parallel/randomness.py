@@ -12,7 +12,8 @@ from typing import Callable, ContextManager
 import numpy as np
 import tensorflow as tf
 
-from hvd_rasa.keras_compat import KERAS_3, keras, random_ops, stateless_random_ops, unconverted
+from hvd_rasa.compat.graphs import random_ops, stateless_random_ops, unconverted
+from hvd_rasa.compat.version import KERAS_3, keras
 from hvd_rasa.util.patching import Patch, installed
 
 Draw = Callable[..., tf.Tensor]
@@ -22,6 +23,8 @@ _STATELESS = {
     "truncated_normal": tf.raw_ops.StatelessTruncatedNormal,
 }
 _HIDDEN_STATE = ("Random", "TruncatedNormal", "ParameterizedTruncated", "Multinomial", "Rng")
+# The golden ratio in 32 bits, and the multipliers of MurmurHash3's finaliser.
+_GOLDEN, _FIRST, _SECOND = 0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35
 
 
 def key_of(*words: int) -> np.ndarray:
@@ -111,3 +114,26 @@ def unkeyed_draws(function: tf.types.experimental.ConcreteFunction) -> list[str]
     graph = function.graph.as_graph_def()
     nodes = [*graph.node, *(node for inner in graph.library.function for node in inner.node_def)]
     return sorted({node.op for node in nodes if node.op.startswith(_HIDDEN_STATE)})
+
+
+def hashed_uniform(shape: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
+    """Floats from 0 up to 1. `seed` is two integers.
+
+    XLA fuses these few operations into the dropout that uses them. TensorFlow's Philox generator
+    takes kernels and memory of its own, and most of the time of a compilation.
+    """
+    key, use = tf.unstack(tf.cast(seed, tf.uint32))
+    offset = _mixed(key + use * _GOLDEN, key)
+    rows, columns = tf.reduce_prod(shape[:-1]), tf.reduce_prod(shape[-1:])
+    # The key comes in first, or TensorFlow would fold all the numbers into one large constant.
+    starts = tf.cast(tf.range(rows) * columns, tf.uint32) + offset
+    bits = _mixed(starts[:, None] + tf.cast(tf.range(columns), tf.uint32), offset * _GOLDEN)
+    top = tf.cast(tf.bitwise.right_shift(bits, 8), tf.int32)
+    return tf.reshape(tf.cast(top, tf.float32) * 2.0**-24, shape)
+
+
+def _mixed(bits: tf.Tensor, salt: tf.Tensor) -> tf.Tensor:
+    def folded(x: tf.Tensor, shift: int) -> tf.Tensor:
+        return tf.bitwise.bitwise_xor(x, tf.bitwise.right_shift(x, shift))
+
+    return folded(folded(folded(bits, 16) * _FIRST + salt, 13) * _SECOND, 16)

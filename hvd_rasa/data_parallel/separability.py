@@ -18,8 +18,24 @@ from typing import Any, Callable, Iterable, Sequence
 import numpy as np
 import tensorflow as tf
 
-from hvd_rasa import keras_compat
-from hvd_rasa.keras_compat import KERAS_3, keras, layers_of, tf_variable, with_attachments
+from hvd_rasa.compat.fitting import (
+    LossValues,
+    compiled_metrics,
+    function_behind,
+    given_metrics,
+    loss_trackers,
+    watching_reductions,
+)
+from hvd_rasa.compat.graphs import graphs_called_by, passing_on, tracing_afresh
+from hvd_rasa.compat.layers import (
+    keeping_losses,
+    layers_of,
+    looks_at_batch,
+    random_states,
+    tf_variable,
+    with_attachments,
+)
+from hvd_rasa.compat.version import KERAS_3, keras
 from hvd_rasa.util.patching import Patch, installed
 
 MEANS = ("auto", "mean", "sum_over_batch_size", "mean_with_sample_weight")
@@ -85,23 +101,23 @@ class Analysis:
         # For a result of Keras's own code: its kind, if the tensors beside it hold only rows.
         self._known: dict[int, tuple[Kind, list[tf.Tensor]]] = {}
         self._kinds: dict[int, Kind] = {}
-        self._reductions: list[keras_compat.LossValues] = []
+        self._reductions: list[LossValues] = []
         self.results, self.effects = [Kind.UNKNOWN], Kind.FREE
         self.outputs: Sequence[tf.Tensor | None] = []
         specs = list(map(_spec_of, tensors, batched or [True] * len(tensors)))
         patches = [
             Patch(keras.layers.Layer, "__call__", self._call_layer),
             Patch(keras.losses.Loss, "__call__", self._call_loss),
-            keras_compat.watching_reductions(self._reductions.append),
+            watching_reductions(self._reductions.append),
         ]
 
         def traced(given: list[object]) -> list[object]:
-            with keras_compat.tracing_afresh():
+            with tracing_afresh():
                 return list(function(given))
 
         try:
-            with installed(patches), keras_compat.keeping_losses(model):
-                concrete = tf.function(keras_compat.passing_on(traced)).get_concrete_function(specs)
+            with installed(patches), keeping_losses(model):
+                concrete = tf.function(passing_on(traced)).get_concrete_function(specs)
         except Exception:  # It may need eager tensors, or a batch of one size.
             return
         graph = concrete.graph
@@ -185,7 +201,7 @@ class Analysis:
     def _through_functions(self, op: tf.Operation, kinds: list[Kind]) -> list[Kind]:
         """For a call or a conditional, the kinds of its outputs. A loop's are not followed."""
         by_graph = []
-        for graph in keras_compat.graphs_called_by(op):
+        for graph in graphs_called_by(op):
             first = len(kinds) - len(graph.inputs)
             for outer, inner, kind in zip(list(op.inputs)[first:], graph.inputs, kinds[first:]):
                 self._kinds[id(inner)] = kind
@@ -339,7 +355,7 @@ def is_stock_function(thing: object) -> bool:
     """Of a loss or a metric: Keras's own, and with a value for each example."""
     if inspect.isfunction(thing):
         return _is_kerass(thing) and thing.__name__ not in _COMPARING_LOSSES
-    function = keras_compat.function_behind(thing)
+    function = function_behind(thing)
     is_plain = function is None or (inspect.isfunction(function) and is_stock_function(function))
     return _is_kerass(type(thing)) and is_plain
 
@@ -349,7 +365,7 @@ def is_all_stock(model: keras.Model) -> bool:
     if not (is_stock_layer(model) and len(getattr(model, "outputs", None) or ()) == 1):
         return False
     losses = [keras.losses.get(x) for x in tf.nest.flatten(model.loss) if x is not None]
-    metrics = [x for x in keras_compat.given_metrics(model) if not isinstance(x, str)]
+    metrics = [x for x in given_metrics(model) if not isinstance(x, str)]
     is_mean = len(losses) == 1 and getattr(losses[0], "reduction", "auto") in MEANS
     return is_mean and all(map(is_stock_function, [*losses, *metrics]))
 
@@ -362,7 +378,7 @@ def is_stock_layer(layer: keras.layers.Layer) -> bool:
             and not any(name in type(part).__name__ for name in _OPEN_LAYERS)
             and all(_is_kerass(x) for x in activations if x is not None)
             and 0 not in tf.nest.flatten(getattr(part, "axis", None))
-            and not keras_compat.looks_at_batch(part)
+            and not looks_at_batch(part)
         )
 
     return all(is_stock(x) for x in layers_of(layer) if not isinstance(x, keras.metrics.Metric))
@@ -378,8 +394,8 @@ def _state_of(model: keras.layers.Layer) -> tuple[set[int], set[int]]:
         return handles(variable for metric in metrics for variable in metric.variables)
 
     norms = [x for x in layers_of(model) if type(x) is keras.layers.BatchNormalization]
-    compiled = keras_compat.compiled_metrics(model)
+    compiled = compiled_metrics(model)
     exempt = handles(variable for layer in norms for variable in layer.weights)
-    exempt |= handles(keras_compat.random_states(model))
-    exempt |= of([*keras_compat.loss_trackers(model), *filter(is_stock_function, compiled)])
+    exempt |= handles(random_states(model))
+    exempt |= of([*loss_trackers(model), *filter(is_stock_function, compiled)])
     return exempt, of(compiled)

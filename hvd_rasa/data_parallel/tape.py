@@ -7,15 +7,22 @@ from typing import Any, Sequence
 
 import tensorflow as tf
 
-from hvd_rasa.cluster.backend import world_backend
-from hvd_rasa.cluster.graph_calls import refuse_strategy
+from hvd_rasa.cluster.collectives.backend import world_backend
+from hvd_rasa.cluster.collectives.graph_calls import refuse_strategy
 from hvd_rasa.cluster.ranks import size, world
+from hvd_rasa.compat.graphs import unconverted
+from hvd_rasa.compat.layers import is_variable, tf_variable
 from hvd_rasa.data_parallel.collectives import sum_over_ranks
-from hvd_rasa.data_parallel.embeddings import Rows, may_travel_as_rows
-from hvd_rasa.data_parallel.horovod_arguments import Average, Sum, checked_op, ignore_tuning
-from hvd_rasa.data_parallel.losses.weighting import micro_batch_weight
-from hvd_rasa.data_parallel.options import COMPRESSIONS, checked_compression
-from hvd_rasa.keras_compat import is_variable, tf_variable, unconverted
+from hvd_rasa.data_parallel.options import (
+    COMPRESSIONS,
+    Average,
+    Sum,
+    checked_compression,
+    checked_op,
+    ignore_tuning,
+)
+from hvd_rasa.data_parallel.update.embeddings import Rows, may_travel_as_rows
+from hvd_rasa.data_parallel.weighting import micro_batch_weight
 from hvd_rasa.util.arguments import invalid
 from hvd_rasa.util.patching import attach
 

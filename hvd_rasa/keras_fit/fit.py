@@ -4,29 +4,34 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from typing import Callable
+from typing import Callable, Mapping, Sequence
 
 import tensorflow as tf
 
-from hvd_rasa import keras_compat
 from hvd_rasa.callbacks import ExactMetrics, MetricAverageCallback, Progress, Snapshots
 from hvd_rasa.callbacks.base import Callback, Logs
 from hvd_rasa.callbacks.writers import without_writers
-from hvd_rasa.cluster.graph_calls import refuse_strategy
+from hvd_rasa.cluster.collectives.graph_calls import refuse_strategy
 from hvd_rasa.cluster.ranks import rank, size, world
+from hvd_rasa.compat.fitting import loss_weights_of
+from hvd_rasa.compat.layers import declared_inputs, layers_of, settings_of, weights_of
+from hvd_rasa.compat.optimizers import OPTIMIZER_TYPES, inner_optimizer
+from hvd_rasa.compat.version import keras
 from hvd_rasa.data_parallel.agreement.broadcasting import broadcast
 from hvd_rasa.data_parallel.agreement.comparison import first_difference
 from hvd_rasa.data_parallel.batch_norm import synchronise_batch_norm
 from hvd_rasa.data_parallel.distributed_optimizer import DistributedOptimizer
 from hvd_rasa.data_parallel.input.shard import Sharding, epoch_sharding_of, sharding_of
-from hvd_rasa.data_parallel.sharded_update.keras_adam import refuse_with_shards
-from hvd_rasa.data_parallel.synchroniser import synchronisers_of
+from hvd_rasa.data_parallel.update.keras_adam import refuse_with_shards
+from hvd_rasa.data_parallel.update.synchroniser import synchronisers_of
+from hvd_rasa.data_parallel.user_code import describe_code
 from hvd_rasa.errors import HvdRasaError
-from hvd_rasa.keras_compat import keras, layers_of
-from hvd_rasa.keras_fit.identity import identity_of
 from hvd_rasa.keras_fit.shares import division_of, in_shares
 from hvd_rasa.keras_fit.together import KeepTogether
 from hvd_rasa.keras_fit.train_step import step_wrapper
+from hvd_rasa.snapshots.callback_state import callback_digests
+from hvd_rasa.snapshots.descriptions import connections, describe_data, starting_weights
+from hvd_rasa.snapshots.store import Identity, digest
 from hvd_rasa.util.console import logger
 from hvd_rasa.util.patching import attach, replaced
 
@@ -128,9 +133,9 @@ def _distribute_optimizer(model: keras.Model, sharding: Sharding) -> bool:
     """
     optimizer = getattr(model, "optimizer", None)
     has_own_step = type(model).train_step is not keras.Model.train_step
-    if has_own_step or not isinstance(optimizer, keras_compat.OPTIMIZER_TYPES):
+    if has_own_step or not isinstance(optimizer, OPTIMIZER_TYPES):
         return False
-    kind = type(keras_compat.inner_optimizer(optimizer))
+    kind = type(inner_optimizer(optimizer))
     if not all(base.__module__.startswith(("keras.", "hvd_rasa.")) for base in kind.__mro__[:2]):
         return False
     if hasattr(kind, "register_local_var"):  # Horovod's wrapper takes the name of Keras's class.
@@ -176,7 +181,7 @@ def _refuse_batches_of_batches(model: keras.Model, data: tf.data.Dataset) -> Non
     """A generator may yield whole batches, and Keras 2 would only warn of the extra axis."""
     spec = data.element_spec
     given = tf.nest.flatten(spec[0] if isinstance(spec, tuple) else spec)
-    wanted = keras_compat.declared_inputs(model)
+    wanted = declared_inputs(model)
     if not len(given) == len(wanted) == 1:
         return
     if given[0].shape.rank == len(wanted[0].shape) + 1 and given[0].shape[-1] != 1:
@@ -206,3 +211,35 @@ def _broadcast_when_built(model: keras.Model) -> bool:
     step.once_built = lambda: broadcast(model)
     model.train_function = None
     return True
+
+
+def identity_of(
+    model: keras.Model,
+    arguments: Mapping[str, object],
+    callbacks: Sequence[keras.callbacks.Callback],
+) -> Identity:
+    """`arguments` are those of `fit`."""
+    by_epoch, sharding = epoch_sharding_of(arguments.get("x")), sharding_of(arguments.get("x"))
+    data = by_epoch.identity if by_epoch else describe_data(arguments, "x", "y", "batch_size")
+    names = {
+        "model or optimizer": _model_digest(model),
+        "data or number of epochs": digest([data, arguments.get("epochs")]),
+    }
+    more = describe_data(arguments, "sample_weight", "steps_per_epoch", "shuffle")
+    code = describe_code(*layers_of(model), loss_weights_of(model))
+    details = {
+        "code or loss": digest([code, connections(model)]),
+        "starting weights": digest(starting_weights(model)),
+        "data": digest(
+            [sharding and sharding.source.contents(), more, str(arguments.get("class_weight"))]
+        ),
+    }
+    return Identity(names, {**details, **callback_digests(callbacks)})
+
+
+def _model_digest(model: keras.Model) -> str:
+    synchronisers = synchronisers_of(model)
+    optimizers = [(x.optimizer.get_config(), int(x.optimizer.iterations)) for x in synchronisers]
+    layers = [settings_of(layer) for layer in layers_of(model)]
+    state = weights_of(model) + [v for x in synchronisers for v in x.state()]
+    return digest([optimizers, layers, [list(variable.shape) for variable in state]])

@@ -9,11 +9,13 @@ from typing import Callable, Sequence
 import numpy as np
 import tensorflow as tf
 
-from hvd_rasa import keras_compat
 from hvd_rasa.callbacks.metrics import ExactMetrics, combine_next_result
 from hvd_rasa.callbacks.writers import without_writers
-from hvd_rasa.cluster.graph_calls import HOST
+from hvd_rasa.cluster.collectives.graph_calls import HOST
 from hvd_rasa.cluster.ranks import rank, size, world
+from hvd_rasa.compat.datasets import is_unordered
+from hvd_rasa.compat.fitting import FINAL_LOGS, VALIDATING
+from hvd_rasa.compat.version import keras
 from hvd_rasa.data_parallel.agreement.comparison import first_difference
 from hvd_rasa.data_parallel.collectives import allgather_object
 from hvd_rasa.data_parallel.input.shard import (
@@ -25,7 +27,6 @@ from hvd_rasa.data_parallel.input.shard import (
 from hvd_rasa.data_parallel.input.source import compare_orders
 from hvd_rasa.data_parallel.separability import Analysis, Kind, is_stock_layer
 from hvd_rasa.errors import HvdRasaError
-from hvd_rasa.keras_compat import FINAL_LOGS, keras
 from hvd_rasa.keras_fit.fit import callbacks_in, regroup
 from hvd_rasa.keras_fit.shares import division_of
 from hvd_rasa.keras_fit.train_step import step_wrapper
@@ -45,7 +46,7 @@ def evaluate(
     with contextlib.ExitStack() as stack:
         if division := division_of(call.arguments["x"]):
             stack.enter_context(step_wrapper(model, "test").given(division))
-        if keras_compat.VALIDATING not in kwargs:
+        if VALIDATING not in kwargs:
             _quieten(call)
             call.arguments["callbacks"] = [
                 x for x in without_writers(given) if not isinstance(x, ExactMetrics)
@@ -56,7 +57,7 @@ def evaluate(
         combine_next_result(model)
         stack.callback(vars(model).pop, FINAL_LOGS, None)  # An error would leave it in place.
         result = stock(*call.args, **call.kwargs)
-    if keras_compat.VALIDATING not in kwargs:
+    if VALIDATING not in kwargs:
         _check_agreement(model)
     return result
 
@@ -113,8 +114,8 @@ def _require_known_order(data: tf.data.Dataset, sharding: Sharding, steps: int |
     allowed = _KEEPING_ORDER if sharding.source.seed is not None else (*_KEEPING_ORDER, "Cache")
     for stage in stages_after_shard(data):
         kind = type(stage).__name__.strip("_").replace("Dataset", "")
-        is_unordered = keras_compat.is_unordered(stage) or data.options().deterministic is False
-        if kind not in allowed or is_unordered:
+        has_no_order = is_unordered(stage) or data.options().deterministic is False
+        if kind not in allowed or has_no_order:
             raise HvdRasaError(
                 f"predict cannot put its results in order after the dataset's {kind} stage. After "
                 "shard(), use only prefetch, a deterministic map, and with shuffle=False, cache."

@@ -6,15 +6,15 @@ import functools
 import inspect
 from typing import Callable
 
-from hvd_rasa import keras_compat
 from hvd_rasa.callbacks.metrics import MetricState, combine_logs
-from hvd_rasa.cluster.onednn import avoid_reference_kernels
+from hvd_rasa.cluster.devices.onednn import avoid_reference_kernels
 from hvd_rasa.cluster.ranks import size
+from hvd_rasa.compat.fitting import AUTO_JIT, logs_in_order
+from hvd_rasa.compat.version import keras
 from hvd_rasa.data_parallel.agreement.rendezvous import rendezvous
 from hvd_rasa.data_parallel.input.shard import Sharding, sharding_of
-from hvd_rasa.data_parallel.synchroniser import synchronisers_of
+from hvd_rasa.data_parallel.update.synchroniser import synchronisers_of
 from hvd_rasa.errors import HvdRasaError
-from hvd_rasa.keras_compat import keras
 from hvd_rasa.keras_fit.fit import distributed_fit
 from hvd_rasa.keras_fit.inference import evaluate, predict
 from hvd_rasa.keras_fit.shares import Division
@@ -34,7 +34,7 @@ def extend_keras() -> None:
         "train_on_batch": _train_on_batch,
         "make_train_function": functools.partial(_make_function, "train"),
         "make_test_function": functools.partial(_make_function, "test"),
-        keras_compat.AUTO_JIT: _resolve_auto_jit_compile,
+        AUTO_JIT: _resolve_auto_jit_compile,
     }
     install(
         Patch(keras.Model, x, wrapper) for x, wrapper in wrappers.items() if hasattr(keras.Model, x)
@@ -77,7 +77,7 @@ def _train_on_batch(
         logs = dict(stock(*call.args, **call.kwargs))
         states = {"": MetricState(model, model.train_step)} if size() > 1 else {}
     rendezvous().run(_COMBINING, lambda: combine_logs(logs, states))
-    return logs if as_dict else keras_compat.logs_in_order(model, logs)
+    return logs if as_dict else logs_in_order(model, logs)
 
 
 def _adapt(

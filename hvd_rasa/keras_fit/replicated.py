@@ -17,21 +17,28 @@ from typing import Any, Callable, ContextManager, Iterator, Sequence
 
 import tensorflow as tf
 
-from hvd_rasa import keras_compat
-from hvd_rasa.cluster.graph_calls import call_numpy
+from hvd_rasa.cluster.collectives.graph_calls import call_numpy
 from hvd_rasa.cluster.ranks import rank, size, world
+from hvd_rasa.compat.graphs import draw_functions, in_control_flow, tracing_afresh
+from hvd_rasa.compat.layers import (
+    layers_of,
+    losses_of_last_call,
+    reattached,
+    weights_of,
+    with_attachments,
+)
+from hvd_rasa.compat.version import keras
 from hvd_rasa.data_parallel import collectives
 from hvd_rasa.data_parallel.batch_norm import keeping_statistics_if, normalising_together
 from hvd_rasa.data_parallel.collectives import sum_over_ranks, widened
-from hvd_rasa.data_parallel.losses.weighting import micro_batch_weight
 from hvd_rasa.data_parallel.options import COMPRESSIONS
 from hvd_rasa.data_parallel.randomness import Draws
 from hvd_rasa.data_parallel.separability import Analysis
-from hvd_rasa.data_parallel.synchroniser import synchronisers_of
 from hvd_rasa.data_parallel.tape import summed_gradients
+from hvd_rasa.data_parallel.update.synchroniser import synchronisers_of
 from hvd_rasa.data_parallel.user_code import describe_code
+from hvd_rasa.data_parallel.weighting import micro_batch_weight
 from hvd_rasa.errors import HvdRasaError
-from hvd_rasa.keras_compat import keras, layers_of, reattached, with_attachments
 from hvd_rasa.keras_fit.rows import count_rows, cut, cut_or_filler, has_rows, padded, part_of
 from hvd_rasa.keras_fit.shares import Division
 from hvd_rasa.util.console import logger
@@ -86,10 +93,10 @@ class Replicated:
                 self._patch(tf.GradientTape, "jacobian", self._jacobian),
                 self._patch(tf.GradientTape, "batch_jacobian", self._jacobian),
                 self._patch(collectives, "label_of", _refuse_collective),
-                *(self._patch(*place, self._draw) for place in keras_compat.draw_functions()),
+                *(self._patch(*place, self._draw) for place in draw_functions()),
             ]
         statistics = keeping_statistics_if(tf.constant(False), self._model)
-        afresh, whole = keras_compat.tracing_afresh(), given_whole_gradients(self._model)
+        afresh, whole = tracing_afresh(), given_whole_gradients(self._model)
         with afresh, whole, statistics, installed(patches):
             yield
 
@@ -142,9 +149,9 @@ class Replicated:
         given = with_attachments([leaves[place] for place in places])
         first = next(filter(has_rows, given), None)
         # A layer without weights costs less than sending its outputs would.
-        if first is None or not (isinstance(layer, keras.Model) or keras_compat.weights_of(layer)):
+        if first is None or not (isinstance(layer, keras.Model) or weights_of(layer)):
             return stock(layer, *args, **kw)
-        if self._has_jacobian or keras_compat.in_control_flow(self._graph):
+        if self._has_jacobian or in_control_flow(self._graph):
             _tell_of_whole_batch(layer, "is called in a loop, a branch or a step with a Jacobian")
             return stock(layer, *args, **kw)
         batched = [has_rows(x) and x.shape[:1].as_list() == first.shape[:1] for x in given]
@@ -177,7 +184,7 @@ class Replicated:
     ) -> Analysis:
         def without_losses(tensors: Tensors) -> Tensors:
             outputs = call(tensors)  # An added loss has no rows, and so rules the division out.
-            return [*outputs, *keras_compat.losses_of_last_call(layer)]
+            return [*outputs, *losses_of_last_call(layer)]
 
         analysis = Analysis(without_losses, given, layer, self._division.local_statistics, batched)
         if not analysis.gives_rows:

@@ -7,7 +7,7 @@ from typing import Any, Sequence
 import numpy as np
 import tensorflow as tf
 
-from hvd_rasa.cluster.graph_calls import call_numpy
+from hvd_rasa.cluster.collectives.graph_calls import call_numpy
 from hvd_rasa.cluster.ranks import size, world
 
 _TENSORS = (tf.Tensor, tf.RaggedTensor, tf.SparseTensor)

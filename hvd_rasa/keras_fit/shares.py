@@ -12,8 +12,8 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from hvd_rasa.cluster.ranks import world
+from hvd_rasa.compat.graphs import unconverted
 from hvd_rasa.data_parallel.input.shard import Sharding, sharding_of
-from hvd_rasa.keras_compat import unconverted
 from hvd_rasa.keras_fit.rows import assembled, components, count_rows, cut, joined
 from hvd_rasa.util.patching import attach
 

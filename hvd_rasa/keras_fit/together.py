@@ -6,17 +6,19 @@ import functools
 from typing import Sequence
 
 from hvd_rasa.callbacks.base import Callback, Logs
-from hvd_rasa.cluster.lockstep import OUT_OF_STEP_REMEDY
+from hvd_rasa.cluster.collectives.lockstep import OUT_OF_STEP_REMEDY
 from hvd_rasa.cluster.ranks import world
+from hvd_rasa.compat.fitting import share_restored_position
+from hvd_rasa.compat.layers import weights_of
+from hvd_rasa.compat.version import keras
 from hvd_rasa.data_parallel.agreement.broadcasting import broadcast
 from hvd_rasa.data_parallel.agreement.changes import ChangeWatch, acts_on_batches, state_of
 from hvd_rasa.data_parallel.agreement.rendezvous import rendezvous
 from hvd_rasa.data_parallel.batch_norm import average_moving_statistics, synchronise_batch_norm
 from hvd_rasa.data_parallel.input.shard import Sharding
 from hvd_rasa.data_parallel.input.source import compare_orders
-from hvd_rasa.data_parallel.synchroniser import flush, synchronisers_of
+from hvd_rasa.data_parallel.update.synchroniser import flush, synchronisers_of
 from hvd_rasa.errors import HvdRasaError
-from hvd_rasa.keras_compat import keras, share_restored_position, weights_of
 
 _SHARING, _GATHERING = "sharing a callback's changes", "gathering an optimizer's state"
 

@@ -16,19 +16,26 @@ from typing import Any, Callable, ContextManager, Iterator, Sequence
 import numpy as np
 import tensorflow as tf
 
-from hvd_rasa import keras_compat
 from hvd_rasa.callbacks.metrics import Counted, metric_variables
-from hvd_rasa.cluster.graph_calls import await_batch
+from hvd_rasa.cluster.collectives.graph_calls import await_batch, on_host
 from hvd_rasa.cluster.ranks import rank, size
+from hvd_rasa.compat.fitting import (
+    LossValues,
+    loss_of,
+    loss_trackers,
+    watching_reductions,
+    without_xla,
+)
+from hvd_rasa.compat.graphs import as_keras_calls, inside_xla, move_shapes_to_host, passing_on
+from hvd_rasa.compat.layers import keeping_losses, layers_of, tf_variable
+from hvd_rasa.compat.version import keras
 from hvd_rasa.data_parallel.batch_norm import keeping_statistics_if, moving_statistics
 from hvd_rasa.data_parallel.collectives import sum_over_ranks
-from hvd_rasa.data_parallel.losses.weighting import micro_batch_weight
-from hvd_rasa.data_parallel.placement import on_host
 from hvd_rasa.data_parallel.randomness import Draws, key_of
 from hvd_rasa.data_parallel.separability import Analysis, Kind, is_all_stock
-from hvd_rasa.data_parallel.synchroniser import synchronisers_of
+from hvd_rasa.data_parallel.update.synchroniser import synchronisers_of
+from hvd_rasa.data_parallel.weighting import micro_batch_weight
 from hvd_rasa.errors import HvdRasaError
-from hvd_rasa.keras_compat import keras, layers_of, passing_on, tf_variable
 from hvd_rasa.keras_fit import rows as batches
 from hvd_rasa.keras_fit.replicated import Replicated, given_whole_gradients, one_pass
 from hvd_rasa.keras_fit.shares import Division
@@ -78,7 +85,7 @@ class StepWrapper:
         model = self._model
         # XLA takes no collective and no loop over parts of a batch, so it gets each pass apart.
         by_pass = bool(division and model.jit_compile and (size() == 1 or not self._is_training))
-        plain = keras_compat.without_xla(model) if by_pass else contextlib.nullcontext()
+        plain = without_xla(model) if by_pass else contextlib.nullcontext()
         with replaced(self, "_division", division), replaced(self, "_is_compiled", by_pass), plain:
             yield
 
@@ -136,9 +143,9 @@ class StepWrapper:
         return logs
 
     def _call(self, data: object) -> Logs:
-        logs = keras_compat.as_keras_calls(self._step)(data)
-        if not (tf.executing_eagerly() or keras_compat.inside_xla()):
-            keras_compat.move_shapes_to_host(tf.compat.v1.get_default_graph())
+        logs = as_keras_calls(self._step)(data)
+        if not (tf.executing_eagerly() or inside_xla()):
+            move_shapes_to_host(tf.compat.v1.get_default_graph())
         return logs
 
     def _draws_are_paused(self) -> bool:
@@ -163,7 +170,7 @@ class StepWrapper:
             spec = tf.nest.map_structure(lambda x: x if x is None else _spec_of(x), data)
             step = tf.function(passing_on(lambda batch: self._call(batch)))
             try:
-                with keras_compat.keeping_losses(model), given_whole_gradients(model):
+                with keeping_losses(model), given_whole_gradients(model):
                     step.get_concrete_function(spec)
             except Exception:
                 if not tf.executing_eagerly():
@@ -199,7 +206,7 @@ class StepWrapper:
             batch = tf.nest.pack_sequence_as(data, tensors)
             x, y, weights = keras.utils.unpack_x_y_sample_weight(batch)
             outputs = model(x, training=self._is_training)
-            loss = keras_compat.loss_of(model, x, y, outputs, weights, training=self._is_training)
+            loss = loss_of(model, x, y, outputs, weights, training=self._is_training)
             model.compute_metrics(x, y, outputs, weights)
             return [loss]
 
@@ -217,9 +224,9 @@ class StepWrapper:
 
     def _on_share(self, share: object, division: Division, is_quotient: bool) -> Logs:
         model, rows = self._model, batches.count_rows(share)
-        share, trackers = batches.with_a_row(share), keras_compat.loss_trackers(model)
+        share, trackers = batches.with_a_row(share), loss_trackers(model)
         by_examples: dict[int, bool] = {}
-        weighed: list[keras_compat.LossValues] = []
+        weighed: list[LossValues] = []
 
         @passing_on
         def micro_batch(data: object, rows: tf.Tensor, is_last: tf.Tensor) -> tf.Tensor:
@@ -227,7 +234,7 @@ class StepWrapper:
             losses, weight = [tf.zeros([])] * len(trackers), micro_batch_weight().variable
             weighed.clear()
 
-            def weigh(loss: keras_compat.LossValues) -> None:
+            def weigh(loss: LossValues) -> None:
                 if loss.has_own_denominator and not weighed:  # Keras 2's metrics come here too.
                     weighed.append(loss)
                     count = tf.maximum(loss.denominator(), _NEARLY_NOTHING)
@@ -240,7 +247,7 @@ class StepWrapper:
                 stack.enter_context(one_pass(model, rows, division))
                 stack.enter_context(_keeping_metrics_if(tf.equal(rows, 0), model))
                 if is_quotient:
-                    stack.enter_context(installed([keras_compat.watching_reductions(weigh)]))
+                    stack.enter_context(installed([watching_reductions(weigh)]))
                 for place, tracker in enumerate(trackers):
                     update = functools.partial(track, place)
                     stack.enter_context(replaced(tracker, "update_state", update))

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from hvd_rasa.kernels.compiler import inlined, kernel
+from hvd_rasa.kernels.compiler import kernel
 from hvd_rasa.kernels.draws import GOLDEN, MOST_HEADS
 from hvd_rasa.kernels.vectors import (
     LANES,
@@ -27,6 +27,7 @@ from hvd_rasa.kernels.vectors import (
     dot_at,
     exp,
     filled,
+    inlined,
     item,
     lane_numbers,
     load,

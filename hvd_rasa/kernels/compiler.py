@@ -17,7 +17,7 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
-from typing import Callable, TypeVar, cast
+from typing import Callable, TypeVar
 
 from filelock import FileLock
 
@@ -25,10 +25,7 @@ from hvd_rasa.util.files import cache_folder
 from hvd_rasa.util.patching import replaced
 
 _MODULES = ("tiles", "rows", "attention", "crf", "adam")
-# No kernel allocates, so none needs Numba's reference counts. A division by zero gives infinity.
-_OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 Result = TypeVar("Result")
-Function = TypeVar("Function", bound=Callable[..., object])
 
 
 def kernel(function: Callable[..., Result]) -> Callable[..., Result]:
@@ -38,23 +35,15 @@ def kernel(function: Callable[..., Result]) -> Callable[..., Result]:
     """
     import numba
 
-    from hvd_rasa.kernels.vectors import TYPES
+    from hvd_rasa.kernels.vectors import OPTIONS, TYPES
 
     parameters = inspect.signature(function).parameters.values()
     signature = tuple(TYPES[each.annotation] for each in parameters)
     folder = _folder()
     with FileLock(folder / "lock") if folder else contextlib.nullcontext():  # noqa: SIM117
         with replaced(numba.config, "CACHE_DIR", str(folder)):
-            compile_now = numba.njit([signature], nogil=True, cache=bool(folder), **_OPTIONS)
+            compile_now = numba.njit([signature], nogil=True, cache=bool(folder), **OPTIONS)
             return compile_now(function)
-
-
-def inlined(function: Function) -> Function:
-    """For a part of a kernel, which Python does not call."""
-    import numba
-
-    jit = numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)
-    return cast(Function, jit(function))
 
 
 @functools.lru_cache(maxsize=None)

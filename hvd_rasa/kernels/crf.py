@@ -12,7 +12,7 @@ from typing import Callable, Tuple
 import numpy as np
 
 from hvd_rasa.kernels.arrays import empty, zeros
-from hvd_rasa.kernels.compiler import inlined, kernel
+from hvd_rasa.kernels.compiler import kernel
 from hvd_rasa.kernels.vectors import (
     LANES,
     Doubles,
@@ -25,6 +25,7 @@ from hvd_rasa.kernels.vectors import (
     Rows,
     exp,
     filled,
+    inlined,
     item,
     lane_numbers,
     largest,

@@ -5,7 +5,7 @@ A sparse matrix comes as the `starts`, `columns` and `values` of SciPy's CSR for
 
 from __future__ import annotations
 
-from hvd_rasa.kernels.compiler import inlined, kernel
+from hvd_rasa.kernels.compiler import kernel
 from hvd_rasa.kernels.draws import GOLDEN
 from hvd_rasa.kernels.vectors import (
     LANES,
@@ -19,6 +19,7 @@ from hvd_rasa.kernels.vectors import (
     Rows,
     add_scaled,
     dot_at,
+    inlined,
     item,
     lane_numbers,
     load_some,

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hvd_rasa.kernels.compiler import inlined, kernel
+from hvd_rasa.kernels.compiler import kernel
 from hvd_rasa.kernels.draws import GOLDEN
 from hvd_rasa.kernels.vectors import (
     LANES,
@@ -30,6 +30,7 @@ from hvd_rasa.kernels.vectors import (
     dot,
     exp,
     filled_wide,
+    inlined,
     item,
     load,
     load_some,

@@ -10,16 +10,15 @@ from __future__ import annotations
 
 import operator
 import platform
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Sequence, TypeVar, cast
 
 import numpy as np
 from llvmlite import binding, ir
-from numba import config, types
+from numba import config, njit, types
 from numba.core import cgutils
 from numba.extending import lower_builtin, models, register_model, type_callable
 
 from hvd_rasa.kernels import draws
-from hvd_rasa.kernels.compiler import inlined
 
 _FEATURES = config.CPU_FEATURES
 if _FEATURES is None:
@@ -61,9 +60,17 @@ for _name, _kind, _axes in [
     TYPES[_name] = types.Array(_kind, _axes, "C", readonly=True)
     TYPES[f"Out{_name}"] = types.Array(_kind, _axes, "C")
 
+# No kernel allocates, so none needs Numba's reference counts. A division by zero gives infinity.
+OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+Function = TypeVar("Function", bound=Callable[..., object])
 Vector = Any  # In a kernel. Python never holds one.
 _INT, _FUSED = ir.IntType(32), ("contract",)
 _ELEMENTS = {types.float32: ir.FloatType(), types.uint32: _INT, types.boolean: ir.IntType(1)}
+
+
+def inlined(function: Function) -> Function:
+    """For a part of a kernel, which Python does not call."""
+    return cast(Function, njit(forceinline=True, no_cpython_wrapper=True, **OPTIONS)(function))
 
 
 class _VectorType(types.Type):

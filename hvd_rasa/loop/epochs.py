@@ -7,10 +7,10 @@ import time
 from dataclasses import dataclass
 from typing import Dict, Iterator, Protocol
 
-from hvd_rasa import keras_compat
+from hvd_rasa.cluster.collectives.lockstep import Lockstep
 from hvd_rasa.cluster.job import current_job
-from hvd_rasa.cluster.lockstep import Lockstep
 from hvd_rasa.cluster.report import stopwatch
+from hvd_rasa.compat.fitting import restored_epoch
 from hvd_rasa.loop.hooks import Hooks
 from hvd_rasa.loop.progress import ProgressPrinter, Reading
 from hvd_rasa.snapshots.checkpointer import Checkpointer
@@ -76,7 +76,7 @@ class EpochLoop:
 
     def _first_epoch(self) -> int:
         """Keras's `BackupAndRestore` may have found a later one than the snapshot's."""
-        mine = max(self.epochs.start, keras_compat.restored_epoch(self.hooks.model))
+        mine = max(self.epochs.start, restored_epoch(self.hooks.model))
         first = max(self.ranks.allgather("beginning to train", mine))
         if self.checkpointer and (snapshot := self.checkpointer.resumed):
             if snapshot.epoch >= first:

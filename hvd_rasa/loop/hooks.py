@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from typing import Callable, Sequence
 
-from hvd_rasa.cluster.lockstep import Lockstep
+from hvd_rasa.cluster.collectives.lockstep import Lockstep
 from hvd_rasa.cluster.report import stopwatch
+from hvd_rasa.compat.version import keras
 from hvd_rasa.data_parallel.agreement.changes import (
     ChangeWatch,
     Variables,
     acts_on_batches,
     has_batch_hook,
 )
-from hvd_rasa.keras_compat import keras
 
 
 class Hooks:

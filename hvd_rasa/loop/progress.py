@@ -16,7 +16,7 @@ _REDRAW_SECONDS = 0.2
 _FEW_SECONDS = 5  # A model that takes less says little about how good the other estimates are.
 
 
-class Share(NamedTuple):
+class JobPart(NamedTuple):
     """One model's part of a job that trains several, in estimated seconds."""
 
     before: float = 0
@@ -73,7 +73,7 @@ class ProgressPrinter:
         between_epochs: float = 0,
         *,
         name: str = "",
-        share: Share = Share(),  # noqa: B008
+        share: JobPart = JobPart(),  # noqa: B008
     ) -> None:
         """The two numbers are the least seconds since the last line. The last epoch has one."""
         self._line, self._within, self._between = line, within_epochs, between_epochs

@@ -6,14 +6,15 @@ from typing import Sequence
 
 import tensorflow as tf
 
-from hvd_rasa import keras_compat
-from hvd_rasa.keras_compat import keras, tf_variable, variable_key
+from hvd_rasa.compat.layers import tf_variable, variable_key
+from hvd_rasa.compat.optimizers import PortableOptimizer
+from hvd_rasa.compat.version import keras
 from hvd_rasa.util.arguments import invalid, non_negative
 from hvd_rasa.util.patching import attach
 
 
 @keras.utils.register_keras_serializable(package="hvd_rasa")
-class LARS(keras_compat.PortableOptimizer):
+class LARS(PortableOptimizer):
     """SGD with momentum, whose step for each variable is in proportion to that variable's norm.
 
         trust = trust_coefficient * |w| / (|g| + weight_decay * |w|)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tensorflow as tf
 
-from hvd_rasa.keras_compat import keras
+from hvd_rasa.compat.version import keras
 from hvd_rasa.util.arguments import non_negative, whole_number
 
 

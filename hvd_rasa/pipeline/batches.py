@@ -9,9 +9,9 @@ import tensorflow as tf
 
 from hvd_rasa.batching.epochs import shuffled
 from hvd_rasa.cluster.ranks import world
+from hvd_rasa.compat.version import keras
 from hvd_rasa.data_parallel.input.shard import sharding_of
 from hvd_rasa.errors import HvdRasaError
-from hvd_rasa.keras_compat import keras
 from hvd_rasa.util.arguments import invalid, non_negative, whole_number
 
 KerasBatch = Tuple[Any, Any, Any]  # Inputs, targets and sample weights: nested arrays, or None.
@@ -65,7 +65,7 @@ class ClassWeights:
         return factors * weights
 
 
-class Source:
+class BatchSource:
     """The data of `fit`, `evaluate` or `predict`: arrays, or an iterable of whole batches."""
 
     def __init__(
@@ -116,11 +116,11 @@ class Source:
             yield tf.nest.pack_sequence_as(self._arrays, members)
 
 
-class Plan(NamedTuple):
+class FitPlan(NamedTuple):
     """What a `fit` trains on, and for how long."""
 
-    data: Source
-    validation: Source | None
+    data: BatchSource
+    validation: BatchSource | None
     span: range  # Of epochs.
     steps: int | None  # In an epoch. If this is given, epochs go on where the last has stopped.
     class_weights: ClassWeights | None

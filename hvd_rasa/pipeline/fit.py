@@ -9,11 +9,11 @@ from typing import Callable, Iterator, Sequence
 from hvd_rasa.callbacks import Broadcast, ExactMetrics, Progress, Snapshots
 from hvd_rasa.callbacks.writers import atomic, without_writers
 from hvd_rasa.cluster.ranks import world
-from hvd_rasa.keras_compat import keras
+from hvd_rasa.compat.version import keras
 from hvd_rasa.loop.epochs import EpochLoop, Logs
 from hvd_rasa.loop.hooks import Hooks
 from hvd_rasa.loop.progress import ProgressPrinter, keras_line
-from hvd_rasa.pipeline.batches import KerasBatch, Plan
+from hvd_rasa.pipeline.batches import FitPlan, KerasBatch
 from hvd_rasa.pipeline.resume import Position, resuming
 from hvd_rasa.pipeline.runner import Runner
 from hvd_rasa.util.patching import attach
@@ -42,7 +42,7 @@ class StageModel(keras.Model):
 def fit(
     runner: Runner,
     gather: Callable[[], keras.Model | None],
-    plan: Plan,
+    plan: FitPlan,
     given: Sequence[keras.callbacks.Callback],
     verbose: bool,
 ) -> keras.callbacks.History:
@@ -59,7 +59,7 @@ def fit(
     snapshots = next((x for x in given if isinstance(x, Snapshots)), None)
     weights = lambda: StageModel(runner, gather).weights  # noqa: E731
     with resuming(snapshots, runner, plan, callbacks, weights) as (start, checkpointer):
-        epochs, model = Epochs(runner, plan, start), StageModel(runner, gather)
+        epochs, model = PipelineTrainer(runner, plan, start), StageModel(runner, gather)
         progress = ProgressPrinter(keras_line, *seconds[:1]) if shows else None
         params = {"epochs": plan.span.stop, "steps": epochs.length, "verbose": 0}
         hooks = Hooks(world(), model, callbacks, runner.shared_variables, **params)
@@ -67,10 +67,10 @@ def fit(
     return model.history
 
 
-class Epochs:
+class PipelineTrainer:
     """The epoch loop's `Trainer` for a pipeline."""
 
-    def __init__(self, runner: Runner, plan: Plan, start: Position) -> None:
+    def __init__(self, runner: Runner, plan: FitPlan, start: Position) -> None:
         """A collective, which builds the pipeline if need be."""
         self._runner, self._plan = runner, plan
         self._epoch = start.epoch

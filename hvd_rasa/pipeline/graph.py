@@ -8,15 +8,24 @@ from __future__ import annotations
 
 import functools
 import itertools
-from typing import Callable, Dict, NamedTuple, Sequence
+from typing import Callable, Dict, Mapping, NamedTuple, Sequence
 
 import numpy as np
 import tensorflow as tf
 
-from hvd_rasa import keras_compat
+from hvd_rasa.compat.layers import (
+    LayerCall,
+    calls_of,
+    functional_of,
+    layers_of,
+    make_call,
+    mask_of,
+    own_training,
+    set_mask,
+    settings_of,
+)
+from hvd_rasa.compat.version import keras
 from hvd_rasa.errors import HvdRasaError
-from hvd_rasa.keras_compat import Call, functional_of, keras, layers_of, mask_of
-from hvd_rasa.pipeline.ports import Ports
 from hvd_rasa.util.arguments import invalid
 
 Values = Dict[int, object]  # A value is a tensor or, in a list of layers, any nesting of them.
@@ -51,8 +60,7 @@ class Graph:
             self._add_model(self.model)
         # For snapshots. It is taken now, since building a layer adds to its settings.
         self.description = [
-            (node.inputs, [keras_compat.settings_of(layer) for layer in node.sublayers])
-            for node in self.nodes
+            (node.inputs, [settings_of(layer) for layer in node.sublayers]) for node in self.nodes
         ]
         born = {n: place for place, node in enumerate(self.nodes) for n in node.outputs}
         last_use = {n: place for place, node in enumerate(self.nodes) for n in node.inputs}
@@ -119,14 +127,14 @@ class Graph:
         """Returns the outputs. Unless `training` is None, it holds whatever the step's is."""
         self.containers.append(model)
         numbers = dict(zip(map(id, model.inputs), inputs))
-        for call in keras_compat.calls_of(model):
+        for call in calls_of(model):
             inner = _graph_within(call.operation)
             if inner and (given := _inputs_for(inner, call)):
                 entered = [
                     self._conformed(numbers[id(x)], x, wanted)
                     for x, wanted in zip(given, inner.inputs)
                 ]
-                own = keras_compat.own_training(call)
+                own = own_training(call)
                 outputs = self._add_calls(inner, entered, training if own is None else own)
             else:
                 layer = call.operation if isinstance(call.operation, keras.layers.Layer) else None
@@ -171,7 +179,7 @@ def _input_ports(model: keras.Model) -> Ports:
     return Ports("inputs", model.input, [x.name for x in tf.nest.flatten(model.input)])
 
 
-def _inputs_for(inner: keras.Model, call: Call) -> list[tf.Tensor] | None:
+def _inputs_for(inner: keras.Model, call: LayerCall) -> list[tf.Tensor] | None:
     """What a nested model's call gives each of its inputs, if it gives nothing else."""
     arguments, options = call.arguments(call.inputs)
     if len(arguments) != 1 or not set(options) <= {"training", "mask"}:
@@ -192,9 +200,9 @@ def _call_listed(layer: keras.layers.Layer, inputs: list[object], training: bool
 
 
 def _make_call(
-    call: Call, fixed: object, layer: object, inputs: list[object], training: bool
+    call: LayerCall, fixed: object, layer: object, inputs: list[object], training: bool
 ) -> list[tf.Tensor]:
-    return keras_compat.make_call(call, inputs, training if fixed is None else fixed)
+    return make_call(call, inputs, training if fixed is None else fixed)
 
 
 def _conforming(wanted: tf.Tensor) -> Callable[..., list[tf.Tensor]]:
@@ -204,7 +212,7 @@ def _conforming(wanted: tf.Tensor) -> Callable[..., list[tf.Tensor]]:
         (given,) = tf.nest.flatten(inputs)
         result = tf.cast(_with_rank(given, len(wanted.shape)), wanted.dtype)
         if mask_of(given) is not None:
-            keras_compat.set_mask(result, mask_of(given))
+            set_mask(result, mask_of(given))
         return [result]
 
     return conform
@@ -215,3 +223,42 @@ def _with_rank(value: tf.Tensor, rank: int) -> tf.Tensor:
     if len(value.shape) == rank + 1 and value.shape[-1] == 1:
         return value[..., 0]
     return value[..., None] if len(value.shape) == rank - 1 else value
+
+
+class Ports:
+    """A model's inputs, or its outputs, in the order of `tf.nest.flatten`."""
+
+    def __init__(self, kind: str, nested: object, layer_names: Sequence[str]) -> None:
+        self._kind, self.layer_names = kind, list(layer_names)
+        self.structure = tf.nest.map_structure(lambda _: 0, nested)
+        members = self.structure.values() if isinstance(self.structure, dict) else ()
+        self._is_deep = any(map(tf.nest.is_nested, members))
+        has_keys = members and not self._is_deep
+        self.names: list[str] = sorted(self.structure) if has_keys else self.layer_names
+
+    def match(self, what: str, given: object, is_setting: bool = False) -> list[tf.Tensor]:
+        """A value for each, or None where a dict has none.
+
+        One value of a setting, such as the loss, holds for all. Data may have more keys than these.
+        """
+        if isinstance(given, Mapping) and not self._is_deep:
+            if is_setting and not set(given) <= {*self.names, *self.layer_names}:
+                raise self.mismatch(what, f"the keys {', '.join(map(str, given))}")
+            pairs = zip(self.names, self.layer_names)
+            return [given.get(name, given.get(layer_name)) for name, layer_name in pairs]
+        if given is None or (is_setting and not tf.nest.is_nested(given)):
+            return [given] * len(self.names)
+        if len(values := tf.nest.flatten(given)) != len(self.names):
+            raise self.mismatch(what, f"{len(values)}")
+        return values
+
+    def pack(self, values: Sequence[object]) -> object:
+        """As Keras gives a model's outputs: a list of one is that one."""
+        is_single = isinstance(self.structure, (list, tuple)) and len(values) == 1
+        return tf.nest.pack_sequence_as(0 if is_single else self.structure, list(values))
+
+    def mismatch(self, what: str, found: str) -> HvdRasaError:
+        return HvdRasaError(
+            f"`{what}` must match the model's {self._kind} ({', '.join(self.names)}), but it has "
+            f"{found}."
+        )

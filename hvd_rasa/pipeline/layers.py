@@ -6,10 +6,18 @@ from typing import Iterable, Sequence
 
 import tensorflow as tf
 
-from hvd_rasa import keras_compat
+from hvd_rasa.compat.layers import (
+    losses_of_last_call,
+    own_penalties,
+    reattached,
+    tf_variable,
+    variable_key,
+    weights_of,
+    with_attachments,
+)
+from hvd_rasa.compat.version import keras
 from hvd_rasa.data_parallel.separability import Analysis, Kind, is_stock_layer
 from hvd_rasa.errors import HvdRasaError
-from hvd_rasa.keras_compat import keras, tf_variable, variable_key, weights_of
 from hvd_rasa.pipeline.graph import Graph, Node, Values
 
 
@@ -68,19 +76,19 @@ class Span:
         owners: list[str] = []
 
         def run(tensors: list[object]) -> list[object]:
-            values = dict(zip(self.inputs, keras_compat.reattached(inputs, tensors)))
+            values = dict(zip(self.inputs, reattached(inputs, tensors)))
             results: list[object] = []
             for name, node in zip(names, self._nodes):
                 node.run(values, True)
                 results += tf.nest.flatten([values[number] for number in node.outputs])
                 if node.layer is not None:
-                    results += keras_compat.losses_of_last_call(node.layer)
+                    results += losses_of_last_call(node.layer)
                 owners[len(owners) :] = [name] * (len(results) - len(owners))
             return results
 
         holder = keras.layers.Layer()
         holder.own_layers = self.layers
-        analysis = Analysis(run, keras_compat.with_attachments(inputs), holder)
+        analysis = Analysis(run, with_attachments(inputs), holder)
         for name, kind in zip(owners, analysis.results):
             if kind is Kind.MIXED or (kind is Kind.SUM and name != "an operation"):
                 raise HvdRasaError(
@@ -94,13 +102,13 @@ class Span:
         for node in self._nodes:
             node.run(values, training)
             if node.layer is not None:
-                aux_losses += keras_compat.losses_of_last_call(node.layer)
+                aux_losses += losses_of_last_call(node.layer)
         self.has_aux_losses |= bool(aux_losses)
         return [values[number] for number in self.outputs], _total(aux_losses)
 
     def penalty(self) -> tf.Tensor:
         """The regularisation loss of the layers that no earlier stage has."""
-        return _total([loss for x in self._penalised for loss in keras_compat.own_penalties(x)])
+        return _total([loss for x in self._penalised for loss in own_penalties(x)])
 
 
 def _sublayers(nodes: Sequence[Node]) -> list[keras.layers.Layer]:

@@ -9,11 +9,11 @@ import tensorflow as tf
 
 from hvd_rasa.callbacks.metrics import MetricState, metric_variables
 from hvd_rasa.cluster.ranks import world
+from hvd_rasa.compat.layers import reattached
+from hvd_rasa.compat.version import keras
 from hvd_rasa.data_parallel.separability import is_stock_function
-from hvd_rasa.keras_compat import keras, reattached
-from hvd_rasa.pipeline.engine.stage import Tensors, convert_each
-from hvd_rasa.pipeline.engine.tracing import AnyShape
-from hvd_rasa.pipeline.ports import Ports
+from hvd_rasa.pipeline.engine.stage import AnyShape, Tensors, convert_each
+from hvd_rasa.pipeline.graph import Ports
 from hvd_rasa.util.patching import attach
 
 

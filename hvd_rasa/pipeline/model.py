@@ -5,24 +5,25 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any, Mapping, Optional, Sequence
 
-from hvd_rasa import keras_compat
-from hvd_rasa.cluster.graph_calls import refuse_strategy
-from hvd_rasa.cluster.onednn import avoid_reference_kernels
+from hvd_rasa.cluster.collectives.graph_calls import refuse_strategy
+from hvd_rasa.cluster.devices.onednn import avoid_reference_kernels
 from hvd_rasa.cluster.ranks import world
-from hvd_rasa.data_parallel.synchroniser import synchroniser_of
+from hvd_rasa.compat.layers import sequential_for
+from hvd_rasa.compat.optimizers import inner_optimizer, is_built
+from hvd_rasa.compat.version import keras
+from hvd_rasa.data_parallel.update.synchroniser import synchroniser_of
 from hvd_rasa.errors import HvdRasaError
-from hvd_rasa.keras_compat import keras
-from hvd_rasa.pipeline.batches import ClassWeights, Plan, Source, as_arrays
-from hvd_rasa.pipeline.engine import transfer
+from hvd_rasa.pipeline.batches import BatchSource, ClassWeights, FitPlan, as_arrays
+from hvd_rasa.pipeline.engine import variables
 from hvd_rasa.pipeline.engine.grid import Grid
 from hvd_rasa.pipeline.engine.schedules import SCHEDULES
 from hvd_rasa.pipeline.fit import fit
 from hvd_rasa.pipeline.graph import Graph
 from hvd_rasa.pipeline.layers import named_weights
-from hvd_rasa.pipeline.loss_scale import LossScale, is_mixed_float16
 from hvd_rasa.pipeline.objective import Objective
-from hvd_rasa.pipeline.partition import Options
+from hvd_rasa.pipeline.partition import PipelineOptions
 from hvd_rasa.pipeline.runner import Runner
+from hvd_rasa.pipeline.updater import LossScale, is_mixed_float16
 from hvd_rasa.util.arguments import invalid, whole_number
 
 ByClass = Optional[Mapping[int, float]]
@@ -51,7 +52,7 @@ class Pipeline:
             raise invalid("schedule", schedule, " or ".join(SCHEDULES))
         count = _count_of(stages, len(graph.nodes))
         micro_batches = whole_number("micro_batches", micro_batches, 1)
-        options = Options(micro_batches, sizes, schedule, bool(recompute))
+        options = PipelineOptions(micro_batches, sizes, schedule, bool(recompute))
         world().require_same("making a pipeline", layers=len(graph.nodes), **vars(options))
         self._runner = Runner(graph, Grid(count), options)
         self._is_float16 = is_mixed_float16(model)
@@ -64,7 +65,7 @@ class Pipeline:
         optimizer = _new_optimizer(optimizer)
         scale = LossScale(optimizer, self._is_float16)
         objective = Objective(self._runner.graph.ports, loss, loss_weights)
-        self._runner.compile(keras_compat.inner_optimizer(optimizer), scale, objective, metrics)
+        self._runner.compile(inner_optimizer(optimizer), scale, objective, metrics)
 
     def train_on_batch(
         self, x: Any, y: Any, sample_weight: Any = None, class_weight: ByClass = None
@@ -102,19 +103,19 @@ class Pipeline:
         validation = None
         if world().broadcast("starting to fit", validation_data is not None):
             inputs, targets, weights = (*held_out, None, None)[:3]
-            validation = Source(inputs, targets, weights, batch_size)
-        data = Source(x, y, sample_weight, batch_size, shuffle)
-        plan = Plan(data, validation, span, steps_per_epoch, self._class_weights(class_weight))
+            validation = BatchSource(inputs, targets, weights, batch_size)
+        data = BatchSource(x, y, sample_weight, batch_size, shuffle)
+        plan = FitPlan(data, validation, span, steps_per_epoch, self._class_weights(class_weight))
         return fit(self._compiled(), self.gather, plan, callbacks or [], verbose)
 
     def evaluate(
         self, x: Any, y: Any = None, batch_size: int | None = None, *, sample_weight: Any = None
     ) -> dict[str, Any]:
-        return self._compiled().evaluate(Source(x, y, sample_weight, batch_size).epoch(0))
+        return self._compiled().evaluate(BatchSource(x, y, sample_weight, batch_size).epoch(0))
 
     def predict(self, x: Any, batch_size: int | None = None) -> Any:
         """The outputs, on every rank. Batches of different lengths are padded with zeros."""
-        return self._runner.predict(Source(x, None, None, batch_size).epoch(0))
+        return self._runner.predict(BatchSource(x, None, None, batch_size).epoch(0))
 
     def gather(self) -> keras.Model | None:
         """An ordinary Keras model with the trained weights on rank 0, and None on the others."""
@@ -123,9 +124,9 @@ class Pipeline:
         world().barrier("gathering a pipeline")
         if world().rank == 0:
             graph = runner.graph
-            model = graph.model or keras_compat.sequential_for(graph.holders, sample[0])
+            model = graph.model or sequential_for(graph.holders, sample[0])
             weights = named_weights(graph.holders)
-        for name, value in transfer.collect(runner.grid.everyone, mine):
+        for name, value in variables.collect(runner.grid.everyone, mine):
             weights[name].assign(value)
         return model
 
@@ -167,12 +168,12 @@ def _new_optimizer(optimizer: keras.optimizers.Optimizer | str) -> keras.optimiz
         resolved = keras.optimizers.get(optimizer) if isinstance(optimizer, str) else optimizer
     except ValueError:
         resolved = None
-    inner = keras_compat.inner_optimizer(resolved)
+    inner = inner_optimizer(resolved)
     if (
         not isinstance(inner, keras.optimizers.Optimizer)
         or synchroniser_of(resolved)
         or synchroniser_of(inner)
-        or keras_compat.is_built(inner)
+        or is_built(inner)
         or getattr(inner, "gradient_accumulation_steps", None)
     ):
         expected = "a new Keras optimizer that is not legacy, distributed or accumulating"

@@ -8,11 +8,13 @@ from typing import Sequence
 import numpy as np
 import tensorflow as tf
 
+from hvd_rasa.compat.graphs import unconverted
+from hvd_rasa.compat.layers import mask_of
+from hvd_rasa.compat.version import keras
 from hvd_rasa.data_parallel.separability import Analysis, Kind, is_stock_function
 from hvd_rasa.errors import HvdRasaError
-from hvd_rasa.keras_compat import keras, mask_of, unconverted
 from hvd_rasa.pipeline.engine.stage import Tensors
-from hvd_rasa.pipeline.ports import Ports
+from hvd_rasa.pipeline.graph import Ports
 from hvd_rasa.util.arguments import invalid
 
 _MEANS = ("auto", "mean", "sum_over_batch_size")

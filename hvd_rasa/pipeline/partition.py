@@ -12,16 +12,14 @@ import tensorflow as tf
 
 from hvd_rasa.cluster.job import current_job
 from hvd_rasa.cluster.ranks import world
+from hvd_rasa.compat.layers import reattached, tf_variable, with_attachments
 from hvd_rasa.errors import HvdRasaError
-from hvd_rasa.keras_compat import reattached, tf_variable, with_attachments
-from hvd_rasa.pipeline.balance import Room, balance
-from hvd_rasa.pipeline.costs import measure
-from hvd_rasa.pipeline.engine import transfer
-from hvd_rasa.pipeline.engine.executor import Engine
+from hvd_rasa.pipeline.balance import Room, balance, measure
+from hvd_rasa.pipeline.engine.executor import Executor
 from hvd_rasa.pipeline.engine.grid import Grid
-from hvd_rasa.pipeline.engine.reduction import SharedVariables
 from hvd_rasa.pipeline.engine.schedules import BACKWARD, FORWARD, SCHEDULES, most_held
 from hvd_rasa.pipeline.engine.stage import Outputs, Stage, Tensors, convert_each
+from hvd_rasa.pipeline.engine.variables import SharedVariables, distribute, reader
 from hvd_rasa.pipeline.graph import Graph, Values
 from hvd_rasa.pipeline.layers import Span, named_weights, structure_of
 from hvd_rasa.pipeline.objective import Objective
@@ -32,7 +30,7 @@ _USABLE = 0.8  # Of a device's memory. The rest is for temporary tensors.
 
 
 @dataclass(frozen=True)
-class Options:
+class PipelineOptions:
     micro_batches: int
     sizes: Sizes
     schedule: str
@@ -43,7 +41,12 @@ class Partition:
     objective: Objective
 
     def __init__(
-        self, graph: Graph, grid: Grid, options: Options, x: list[object], sizes: Sizes = None
+        self,
+        graph: Graph,
+        grid: Grid,
+        options: PipelineOptions,
+        x: list[object],
+        sizes: Sizes = None,
     ) -> None:
         """A collective. `x` is rank 0's first batch of inputs. `sizes` spares the measuring."""
         self._graph, self._grid, self._options, ranks = graph, grid, options, world()
@@ -62,7 +65,7 @@ class Partition:
         self._align_weights()
         variables = list(map(tf_variable, self.span.trained.values()))
         stage = Stage(self._function, variables, self.span.state, grid.is_first)
-        self.engine = Engine(grid, stage, options.micro_batches, seed)
+        self.engine = Executor(grid, stage, options.micro_batches, seed)
         self._describe()
 
     def _balance(self) -> list[int]:
@@ -116,8 +119,8 @@ class Partition:
             return
         # Every rank has built the whole model, from its own random numbers. Rank 0's counts.
         own = named_weights(self._graph.holders)
-        read = transfer.reader("Rank 0's model", own, lambda name: own[name].numpy())
-        transfer.distribute(self._grid.everyone, weights, read if world().rank == 0 else None)
+        read = reader("Rank 0's model", own, lambda name: own[name].numpy())
+        distribute(self._grid.everyone, weights, read if world().rank == 0 else None)
 
     def _require_same_replicas(self) -> None:
         shapes = {name: tuple(weight.shape) for name, weight in self.span.weights.items()}

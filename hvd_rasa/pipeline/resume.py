@@ -11,11 +11,12 @@ import tensorflow as tf
 from hvd_rasa.callbacks import Snapshots
 from hvd_rasa.cluster.job import current_job
 from hvd_rasa.cluster.ranks import world
+from hvd_rasa.compat.layers import layers_of, variable_key
+from hvd_rasa.compat.version import keras
 from hvd_rasa.data_parallel.user_code import describe_code
 from hvd_rasa.errors import HvdRasaError
-from hvd_rasa.keras_compat import keras, layers_of, variable_key
-from hvd_rasa.pipeline.batches import Plan
-from hvd_rasa.pipeline.engine import transfer
+from hvd_rasa.pipeline.batches import FitPlan
+from hvd_rasa.pipeline.engine.variables import reader
 from hvd_rasa.pipeline.partition import Sizes
 from hvd_rasa.pipeline.runner import Runner
 from hvd_rasa.snapshots.callback_state import callback_digests
@@ -40,7 +41,7 @@ class Position(NamedTuple):
 def resuming(
     snapshots: Snapshots | None,
     runner: Runner,
-    plan: Plan,
+    plan: FitPlan,
     callbacks: Sequence[keras.callbacks.Callback],
     weights: Weights,
 ) -> Iterator[tuple[Position, Checkpointer | None]]:
@@ -97,7 +98,7 @@ class _State:
 
     def restore(self, snapshot: Snapshot) -> None:
         runner, arrays = self._runner, snapshot.arrays
-        read = transfer.reader("The snapshot", arrays, arrays.__getitem__)
+        read = reader("The snapshot", arrays, arrays.__getitem__)
         runner.restore(snapshot.metadata, read if self._is_root else None)
         own = (name for name in arrays if name.startswith(_METRICS))
         runner.metrics.restore({name[len(_METRICS) :]: arrays[name] for name in own})
@@ -149,7 +150,7 @@ class _State:
 
 
 def _identity(
-    runner: Runner, plan: Plan, callbacks: Sequence[keras.callbacks.Callback]
+    runner: Runner, plan: FitPlan, callbacks: Sequence[keras.callbacks.Callback]
 ) -> Identity:
     data, graph = plan.data, runner.graph
     model = [graph.description, runner.optimizer.get_config(), runner.steps, runner.loaded]

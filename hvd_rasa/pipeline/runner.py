@@ -10,29 +10,30 @@ from typing import Any, ContextManager, Iterator, Mapping, Sequence
 import numpy as np
 import tensorflow as tf
 
-from hvd_rasa.cluster.allocator import mapping_large_blocks
+from hvd_rasa.cluster.devices.allocator import mapping_large_blocks
 from hvd_rasa.cluster.ranks import world
+from hvd_rasa.compat.layers import with_attachments
+from hvd_rasa.compat.optimizers import rate_variable
+from hvd_rasa.compat.version import keras
 from hvd_rasa.errors import HvdRasaError
-from hvd_rasa.keras_compat import keras, rate_variable, with_attachments
 from hvd_rasa.pipeline.batches import ClassWeights, KerasBatch
-from hvd_rasa.pipeline.engine import transfer
-from hvd_rasa.pipeline.engine.executor import Batch, Share, Totals
+from hvd_rasa.pipeline.engine import variables
+from hvd_rasa.pipeline.engine.executor import GlobalBatch, StageInputs, Totals
 from hvd_rasa.pipeline.engine.grid import Grid
 from hvd_rasa.pipeline.engine.schedules import SCHEDULES
 from hvd_rasa.pipeline.engine.stage import Tensors
 from hvd_rasa.pipeline.graph import Graph
-from hvd_rasa.pipeline.loss_scale import LossScale
 from hvd_rasa.pipeline.metrics import Metrics
 from hvd_rasa.pipeline.objective import Objective
-from hvd_rasa.pipeline.partition import Options, Partition, Sizes
-from hvd_rasa.pipeline.updater import Updater
+from hvd_rasa.pipeline.partition import Partition, PipelineOptions, Sizes
+from hvd_rasa.pipeline.updater import LossScale, StageUpdater
 from hvd_rasa.snapshots.archive import Archive, write_archive
 
 
 class Runner:
     """All methods are collectives, and batches are read only on rank 0."""
 
-    def __init__(self, graph: Graph, grid: Grid, options: Options) -> None:
+    def __init__(self, graph: Graph, grid: Grid, options: PipelineOptions) -> None:
         self.graph, self.grid, self._options = graph, grid, options
         self.optimizer: keras.optimizers.Optimizer = None
         self.updater: Any = None
@@ -82,12 +83,12 @@ class Runner:
         batches: Iterator[KerasBatch],
         class_weights: ClassWeights | None = None,
         with_targets: bool = True,
-    ) -> Iterator[Share]:
+    ) -> Iterator[StageInputs]:
         """This rank's share of each of the batches that `build` has returned."""
         flat = (self._flat(batch, class_weights, with_targets) for batch in batches)
         return iter(lambda: self.partition.engine.scatter(next(flat, None)), None)
 
-    def train(self, share: Share) -> None:
+    def train(self, share: StageInputs) -> None:
         engine, options = self.partition.engine, self._options
         factor = self.scale.factor(share.rows)
         aux_weight, observe = factor * self._expected_weight(share), self.metrics.observe
@@ -128,11 +129,11 @@ class Runner:
         """The metadata and the arrays of a checkpoint. All ranks must exhaust the arrays."""
         metadata = {"steps": self.steps, "seed": self.partition.engine.seed}
         scale = {"loss_scale": self.scale.state} if self.updater and self.scale.state else {}
-        return {**metadata, **scale}, transfer.collect(self.grid.everyone, self._variables())
+        return {**metadata, **scale}, variables.collect(self.grid.everyone, self._variables())
 
-    def restore(self, metadata: Mapping[str, object] | None, read: transfer.Reader | None) -> None:
+    def restore(self, metadata: Mapping[str, object] | None, read: variables.Reader | None) -> None:
         """Only rank 0's arguments count."""
-        transfer.distribute(self.grid.everyone, self._variables(), read)
+        variables.distribute(self.grid.everyone, self._variables(), read)
         shared = world().broadcast("loading a checkpoint", metadata)
         self.steps, self.partition.engine.seed = shared["steps"], shared["seed"]
         if self.updater and self.scale.state:
@@ -153,7 +154,7 @@ class Runner:
             self._checkpoint_to_load = path
             self.steps = world().broadcast("loading", archive and archive.metadata["steps"])
         elif archive:
-            read = transfer.reader(str(path), archive.names, archive.__getitem__)
+            read = variables.reader(str(path), archive.names, archive.__getitem__)
             self.restore(archive.metadata, read)
         else:
             self.restore(None, None)
@@ -167,7 +168,7 @@ class Runner:
         """Recomputing implies that memory is short. The passes would be too slow with this."""
         return mapping_large_blocks() if self._options.recompute else contextlib.nullcontext()
 
-    def _expected_weight(self, share: Share) -> float:
+    def _expected_weight(self, share: StageInputs) -> float:
         """What the gradients' sums will be divided by, if something needs that beforehand.
 
         `add_loss` terms are means already, and several losses each have their own count. Unless
@@ -185,7 +186,7 @@ class Runner:
         if self.optimizer is not None and self.updater is None:
             partition.objective = self.objective
             span, stage = partition.span, partition.engine.stage
-            self.updater = Updater(self.optimizer, self.scale, span, stage, self.grid.peers)
+            self.updater = StageUpdater(self.optimizer, self.scale, span, stage, self.grid.peers)
 
     def _variables(self) -> dict[str, tf.Variable]:
         self._prepare_training()
@@ -195,23 +196,25 @@ class Runner:
             **{f"optimizer/{name}": slot for name, slot in slots.items()},
         }
 
-    def _record_loss(self, share: Share, totals: Totals, own_penalty: float) -> None:
+    def _record_loss(self, share: StageInputs, totals: Totals, own_penalty: float) -> None:
         penalty = sum(world().allgather("adding up penalties", own_penalty))
         losses = self.objective.logs(totals.terms)
         losses["loss"] += totals.aux_loss + penalty
         self.metrics.end_batch(losses, share.rows)
 
-    def _flat(self, batch: KerasBatch, by_class: ClassWeights | None, with_targets: bool) -> Batch:
+    def _flat(
+        self, batch: KerasBatch, by_class: ClassWeights | None, with_targets: bool
+    ) -> GlobalBatch:
         x, y, sample_weight = batch
         inputs = with_attachments(self.graph.arrange(x))
         if not with_targets:
-            return Batch(inputs)
+            return GlobalBatch(inputs)
         if y is None:
             raise HvdRasaError("Training and evaluating need targets: give batches of (x, y).")
         targets = self.objective.arrange(y, sample_weight)
         if by_class:
             targets[1] = by_class.times(targets[1], targets[0], self.partition.output_rank)
-        return Batch(inputs, targets)
+        return GlobalBatch(inputs, targets)
 
 
 def _pad_and_concatenate(arrays: Sequence[np.ndarray]) -> np.ndarray:

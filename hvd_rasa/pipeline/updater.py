@@ -7,26 +7,28 @@ from typing import Callable, Sequence
 
 import tensorflow as tf
 
-from hvd_rasa.cluster.lockstep import Lockstep
+from hvd_rasa.cluster.collectives.lockstep import Lockstep
 from hvd_rasa.cluster.ranks import world
-from hvd_rasa.data_parallel.agreement.drift import DriftGuard
-from hvd_rasa.data_parallel.skips import SkippedUpdates
-from hvd_rasa.data_parallel.update import RateRamp
-from hvd_rasa.keras_compat import (
+from hvd_rasa.compat.layers import tf_variable
+from hvd_rasa.compat.optimizers import (
     OVERFLOW_IS_A_STEP,
     build_naming_slots,
-    keras,
-    tf_variable,
+    inner_optimizer,
     update_method,
 )
-from hvd_rasa.pipeline.engine.reduction import SharedVariables
+from hvd_rasa.compat.version import keras
+from hvd_rasa.data_parallel.agreement.comparison import DriftGuard
+from hvd_rasa.data_parallel.update.plain import RateRamp
+from hvd_rasa.data_parallel.update.skips import SkippedUpdates
 from hvd_rasa.pipeline.engine.stage import Stage
+from hvd_rasa.pipeline.engine.variables import SharedVariables
 from hvd_rasa.pipeline.layers import Span
-from hvd_rasa.pipeline.loss_scale import LossScale
 from hvd_rasa.util.patching import Patch, installed
 
+_KERAS_DEFAULTS = 2.0**15, 2000
 
-class Updater:
+
+class StageUpdater:
     batches_per_update = 1
 
     def __init__(
@@ -131,3 +133,48 @@ def _one_at_a_time(optimizer: keras.optimizers.Optimizer) -> Patch:
         before[:] = [tf.raw_ops.VariableShape(input=tf_variable(variable).handle).op]
 
     return Patch(optimizer, update_method(optimizer), update)
+
+
+def is_mixed_float16(model: keras.Model | Sequence[keras.layers.Layer]) -> bool:
+    layers = [model] if isinstance(model, keras.Model) else model
+    return any(layer.dtype_policy.name == "mixed_float16" for layer in layers)
+
+
+class LossScale:
+    """All stages see one norm, so they agree on an overflow and keep the same scale.
+
+    Keras's LossScaleOptimizer would look at only one stage's gradients, so it just gives settings.
+    """
+
+    def __init__(self, optimizer: keras.optimizers.Optimizer, is_float16: bool) -> None:
+        """As in Keras's `compile`, a float16 model gets a dynamic scale unless it has one."""
+        # Keras 3's optimizers divide the gradients by this fixed scale themselves.
+        self.left_in = float(getattr(optimizer, "loss_scale_factor", None) or 1)
+        self._growth_steps = None
+        # The scale, and the updates since it last changed. Without scaling, this is empty.
+        self.state: list[float] = []
+        if inner_optimizer(optimizer) is not optimizer:
+            self.state = [float(optimizer.initial_scale), 0]
+            self._growth_steps = optimizer.dynamic_growth_steps
+        elif self.left_in != 1:
+            self.state = [self.left_in, 0]
+        elif is_float16:
+            self.state, self._growth_steps = [_KERAS_DEFAULTS[0], 0], _KERAS_DEFAULTS[1]
+
+    def factor(self, rows: int) -> float:
+        """For a loss that is summed over the rows. The scale itself suits their mean."""
+        return self.state[0] / rows if self.state else 1.0
+
+    def lower(self) -> bool:
+        """After an overflow. Returns False if a lower scale cannot be the remedy."""
+        if not self._growth_steps or self.state[0] <= 1:
+            return False
+        self.state = [self.state[0] / 2, 0]
+        return True
+
+    def count_update(self) -> None:
+        if self._growth_steps:
+            scale, updates = self.state
+            self.state = (
+                [scale, updates + 1] if updates + 1 < self._growth_steps else [scale * 2, 0]
+            )

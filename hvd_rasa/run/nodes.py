@@ -10,8 +10,8 @@ import socket
 from pathlib import Path
 from typing import Dict, Iterable, Optional
 
-from hvd_rasa.cluster.devices import allowed_cores, available_memory, container_cores
-from hvd_rasa.cluster.gpus import visible_gpus
+from hvd_rasa.cluster.devices.allotment import allowed_cores, available_memory, container_cores
+from hvd_rasa.cluster.devices.gpus import visible_gpus
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.util.console import counted, readable_size
 

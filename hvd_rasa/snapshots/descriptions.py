@@ -10,8 +10,8 @@ from typing import Mapping
 import numpy as np
 import tensorflow as tf
 
-from hvd_rasa import keras_compat
-from hvd_rasa.keras_compat import keras, layers_of, own_name, own_weights
+from hvd_rasa.compat.layers import global_seed, layers_of, own_name, own_weights
+from hvd_rasa.compat.version import keras
 
 
 def describe_data(arguments: Mapping[str, object], *names: str) -> list[object]:
@@ -38,7 +38,7 @@ def connections(model: keras.Model) -> object:
 
 def starting_weights(model: keras.Model) -> list[int]:
     """Without a seed, fresh random weights differ in every run, and so must not count."""
-    is_seeded = keras_compat.global_seed() is not None
+    is_seeded = global_seed() is not None
     return [
         zlib.crc32(np.asarray(weight).tobytes())
         for layer in layers_of(model)

@@ -8,8 +8,8 @@ import numpy as np
 import tensorflow as tf
 
 from hvd_rasa.cluster.ranks import world
+from hvd_rasa.compat.version import keras
 from hvd_rasa.data_parallel.agreement.changes import assign_by_name, loose_variables, values_of
-from hvd_rasa.keras_compat import keras
 
 
 class ReplicaState:

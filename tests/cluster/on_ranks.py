@@ -11,8 +11,8 @@ sys.excepthook = lambda kind, error, _: job.failures.fail(f"{kind.__name__}: {er
 import numpy as np
 import psutil
 
-from hvd_rasa.cluster.group import Group
-from hvd_rasa.cluster.shared_memory import share
+from hvd_rasa.cluster.collectives.group import Group
+from hvd_rasa.cluster.collectives.shared_memory import share
 
 world = job.world
 
@@ -36,8 +36,8 @@ for node in (job.node, two_nodes):
     assert shared["large"].sum() == (1 << 23) * ((1 << 24) - 1) and shared["none"].size == 0
     assert private_memory() - before < 1 << 24, "a rank holds its own copy"
 
-from hvd_rasa.cluster.lockstep import Lockstep
-from hvd_rasa.cluster.shards import Sharded, ShardExchange
+from hvd_rasa.cluster.collectives.lockstep import Lockstep
+from hvd_rasa.cluster.collectives.shards import Sharded, ShardExchange
 
 assert Lockstep(world).comm is Lockstep(world).comm is not world.comm
 for nodes, in_bfloat16 in [("aaa", False), ("aba", False), ("aab", True), ("abc", False)]:
@@ -50,7 +50,7 @@ for nodes, in_bfloat16 in [("aaa", False), ("aba", False), ("aab", True), ("abc"
     exchange.allgather("sharing", matrices)
     assert all(np.array_equal(matrix.rows, numbers * 6) for matrix in matrices), nodes
 
-from hvd_rasa.cluster import work_stealing
+from hvd_rasa.cluster.control import work_stealing
 
 
 def square_slowly(number):

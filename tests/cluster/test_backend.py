@@ -7,9 +7,9 @@ import horovod.tensorflow as hvd
 import pytest
 import tensorflow as tf
 
-from hvd_rasa.cluster import backend
-from hvd_rasa.cluster.deadlock import Turn, Turns, find_mismatch
-from hvd_rasa.cluster.devices import Device
+from hvd_rasa.cluster.collectives import backend
+from hvd_rasa.cluster.control.deadlock import Turns, Wait, find_mismatch
+from hvd_rasa.cluster.devices.allotment import Device
 from hvd_rasa.cluster.job import Job
 from hvd_rasa.settings import Settings
 from tests.ranks import mpirun, run
@@ -69,11 +69,11 @@ def test_compression_sends_16_bits_that_stay_on_the_device(backend_on):
 
 
 def test_only_different_labels_at_the_same_turn_are_a_mismatch():
-    adding = Turn(5, "adding", True)
-    assert find_mismatch([None, adding, Turn(5, "exiting", False)]) == {1: "adding", 2: "exiting"}
-    assert not find_mismatch([adding, adding, Turn(6, "exiting", False)])
+    adding = Wait(5, "adding", True)
+    assert find_mismatch([None, adding, Wait(5, "exiting", False)]) == {1: "adding", 2: "exiting"}
+    assert not find_mismatch([adding, adding, Wait(6, "exiting", False)])
     # `Lockstep.labels` lets ranks say different things.
-    assert not find_mismatch([Turn(5, "out of batches", False), Turn(5, "training", False)])
+    assert not find_mismatch([Wait(5, "out of batches", False), Wait(5, "training", False)])
 
 
 def test_a_turn_counts_both_kinds_of_call_and_is_given_once_it_lasts():
@@ -82,7 +82,7 @@ def test_a_turn_counts_both_kinds_of_call_and_is_given_once_it_lasts():
     turns.leave_barrier()
     assert [turns.lasting(), turns.lasting()] == [None, None]
     turns.horovod = lambda: (3, "adding")
-    assert [turns.lasting(), turns.lasting()] == [None, Turn(4, "adding", True)]
+    assert [turns.lasting(), turns.lasting()] == [None, Wait(4, "adding", True)]
 
 
 # Rank 0 is slow and eager, but in step until its last call.
@@ -90,7 +90,7 @@ OUT_OF_STEP = """
 import time, hvd_rasa
 hvd_rasa.init()
 import tensorflow as tf
-from hvd_rasa.cluster.backend import world_backend
+from hvd_rasa.cluster.collectives.backend import world_backend
 def add(doing):
     return world_backend().allreduce(doing, tf.ones(2))[0]
 world_backend()

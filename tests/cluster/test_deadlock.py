@@ -6,11 +6,17 @@ from types import SimpleNamespace
 
 import pytest
 
-from hvd_rasa.cluster import deadlock
-from hvd_rasa.cluster.deadlock import Activity, Stall, Standstill, State, _is_blocking_call
+from hvd_rasa.cluster.control import deadlock
+from hvd_rasa.cluster.control.deadlock import (
+    Activity,
+    Condition,
+    Stall,
+    Standstill,
+    _is_blocking_call,
+)
 
 TIMEOUT = 10
-WAITING, BLOCKED, ASLEEP = (Stall(state, state.name) for state in State)
+WAITING, BLOCKED, ASLEEP = (Stall(state, state.name) for state in Condition)
 
 
 class Receiver:
@@ -58,14 +64,14 @@ def rank(monkeypatch):
 def test_a_wait_that_is_seen_on_several_lines_is_one_stall(rank):
     seen = [rank.second(moves=True, waiting_since=100) for _ in range(3 * TIMEOUT)]
     (stall,) = set(seen[TIMEOUT:])
-    assert not any(seen[:TIMEOUT]) and stall.state is State.WAITING
+    assert not any(seen[:TIMEOUT]) and stall.state is Condition.WAITING
     assert rank.second(waiting_since=rank.now) is None
 
 
 def test_a_share_of_the_cpu_that_wavers_round_the_threshold_is_one_stall(rank):
     shares = [0.19] * (TIMEOUT + 1) + [0.4, 0.0] * TIMEOUT
     (stall,) = set([rank.second(cpu=share) for share in shares][TIMEOUT:])
-    assert stall.state is State.ASLEEP
+    assert stall.state is Condition.ASLEEP
     assert rank.second(moves=True) is None
 
 

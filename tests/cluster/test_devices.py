@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 import threadpoolctl
 
-from hvd_rasa.cluster import devices, gpus, job, launcher
-from hvd_rasa.cluster.devices import (
+from hvd_rasa.cluster import job, launcher
+from hvd_rasa.cluster.devices import allotment, gpus
+from hvd_rasa.cluster.devices.allotment import (
     Device,
     as_if_shared,
     available_memory,
@@ -20,7 +21,7 @@ from hvd_rasa.cluster.devices import (
     have_own_cards,
     share_of_cores,
 )
-from hvd_rasa.cluster.gpus import Gpu, Pin
+from hvd_rasa.cluster.devices.gpus import Gpu, Pin
 from hvd_rasa.settings import Settings
 from tests.nvml import pynvml
 from tests.ranks import CHECKOUT, run
@@ -101,17 +102,17 @@ def test_threads_that_have_started_are_bound_too():
     thread = threading.Thread(target=done.wait)
     thread.start()
     try:
-        devices.bind_process({max(before)})
+        allotment.bind_process({max(before)})
         assert os.sched_getaffinity(thread.native_id) == {max(before)}
     finally:
         done.set()
-        devices.bind_process(before)
+        allotment.bind_process(before)
 
 
 def test_the_limit_on_threads_reaches_a_blas_that_has_loaded():
     np.ones((2, 2)) @ np.ones(2)
     with threadpoolctl.threadpool_limits(2):
-        devices.limit_threads(1)
+        allotment.limit_threads(1)
         assert {pool["num_threads"] for pool in threadpoolctl.threadpool_info()} == {1}
 
 
@@ -148,10 +149,10 @@ def test_visible_gpus_and_their_memory(cards, visible, expected, monkeypatch):
 
 def claim(monkeypatch, by_rank):
     """Plays the first rank of a node whose ranks have these GPUs."""
-    monkeypatch.setattr(devices, "limit_threads", lambda threads: None)
+    monkeypatch.setattr(allotment, "limit_threads", lambda threads: None)
     node = SimpleNamespace(rank=0, size=len(by_rank))
     node.allgather = lambda mine: by_rank if mine is by_rank[0] else [mine] * len(by_rank)
-    return devices.claim_device(node, 1, Pin(by_rank[0]))
+    return allotment.claim_device(node, 1, Pin(by_rank[0]))
 
 
 def test_a_gpus_memory_is_divided_only_among_the_ranks_that_use_it(monkeypatch):
@@ -162,7 +163,7 @@ def test_a_gpus_memory_is_divided_only_among_the_ranks_that_use_it(monkeypatch):
 
 
 def test_a_model_on_the_cpu_gets_a_budget_from_the_nodes_memory_and_not_the_cards(monkeypatch):
-    monkeypatch.setattr(devices, "available_memory", lambda: 9 << 30)
+    monkeypatch.setattr(allotment, "available_memory", lambda: 9 << 30)
     device = claim(monkeypatch, [Gpu("0", "a", "a", 80 << 30), Gpu("1", "b", "b", 80 << 30)])
     made = job.Job(None, None, [device], Settings(), None, None, None)
     assert (made.memory_budget, made.host_memory_budget) == (32 << 30, 2 << 30)

@@ -2,7 +2,7 @@ import ctypes
 import os
 import threading
 
-from hvd_rasa.cluster.heartbeat import native_loop
+from hvd_rasa.cluster.control.heartbeat import native_loop
 
 LIBC = ctypes.CDLL(None)
 

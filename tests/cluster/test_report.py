@@ -5,8 +5,7 @@ import pytest
 
 from hvd_rasa import HvdRasaError
 from hvd_rasa.cli import report
-from hvd_rasa.cluster.report import PHASES, check_report_path
-from hvd_rasa.cluster.summary import summarise_report
+from hvd_rasa.cluster.report import PHASES, check_report_path, summarise_report
 
 
 def test_the_reports_folder_is_made_and_a_bad_path_gets_its_own_cause(tmp_path):

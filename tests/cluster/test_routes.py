@@ -5,7 +5,7 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hvd_rasa.cluster.shards import hops_of
+from hvd_rasa.cluster.collectives.shards import hops_of
 
 
 @given(st.lists(st.sampled_from("abc"), min_size=1, max_size=9))

@@ -4,9 +4,8 @@ from tests.ranks import run
 
 STILL_WRITING = """
 import itertools, pathlib, tempfile, threading
-from hvd_rasa.cluster.control import Control
-from hvd_rasa.cluster.failure import FailureWatch
-from hvd_rasa.cluster.scratch import use_scratch_folder
+from hvd_rasa.cluster.control.messages import Control
+from hvd_rasa.cluster.control.failure import FailureWatch, use_scratch_folder
 
 failures = FailureWatch(Control())
 use_scratch_folder(failures)

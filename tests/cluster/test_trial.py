@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import tensorflow as tf
 
-from hvd_rasa.cluster import trial
+from hvd_rasa.cluster.devices import trial
 
 
 def test_trials_name_an_error_a_wrong_result_and_a_silent_move_to_another_device(monkeypatch):

@@ -1,7 +1,7 @@
 import pytest
 
 from hvd_rasa import HvdRasaError
-from hvd_rasa.data_parallel.skips import SkippedUpdates
+from hvd_rasa.data_parallel.update.skips import SkippedUpdates
 
 
 def train(outcomes):

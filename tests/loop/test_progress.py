@@ -1,7 +1,7 @@
 import pytest
 
 from hvd_rasa.loop import progress
-from hvd_rasa.loop.progress import ProgressPrinter, Reading, Share
+from hvd_rasa.loop.progress import JobPart, ProgressPrinter, Reading
 
 
 def test_a_slow_rate_is_not_rounded_to_zero():
@@ -24,7 +24,7 @@ def test_the_time_left_covers_later_models_at_the_pace_of_this_one(monkeypatch, 
     monkeypatch.setattr(progress.time, "perf_counter", lambda: clock[0])
     monkeypatch.setattr(progress, "has_terminal", lambda: True)
     monkeypatch.setattr(progress, "show_status", lambda *notice: notices.append(notice[2:]))
-    printer = ProgressPrinter(share=Share(before=5, own=20, after=15))
+    printer = ProgressPrinter(share=JobPart(before=5, own=20, after=15))
     for clock[0], epoch in [(9, 0), (18, 1)]:  # noqa: B020
         printer.show(Reading(epoch, 5, 1, 1, 1, 1, {}))
     printer.end()

@@ -350,7 +350,7 @@ def test_a_sequence_is_told_of_each_epoch_and_replicas_follow_a_callback():
 
 def test_replicas_that_drift_apart_are_named(monkeypatch):
     # Each stage times its own checks. Here all must raise at once, since the job goes on.
-    monkeypatch.setattr("hvd_rasa.data_parallel.agreement.drift._SHARE_OF_THE_TIME", 1e12)
+    monkeypatch.setattr("hvd_rasa.data_parallel.agreement.comparison._SHARE_OF_THE_TIME", 1e12)
     layers, batch = [keras.layers.Dense(2), keras.layers.Dense(2)], np.ones((4, 3), "f")
     pipeline = hvd_rasa.Pipeline(layers, 2, stages=2)
     pipeline.compile(sgd(), LOSS)

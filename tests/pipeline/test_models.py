@@ -8,8 +8,9 @@ import tensorflow as tf
 
 import hvd_rasa
 from hvd_rasa.callbacks import snapshots
-from hvd_rasa.keras_compat import KERAS_3, keras, reattached, with_attachments
-from hvd_rasa.pipeline.costs import measure
+from hvd_rasa.compat.layers import reattached, with_attachments
+from hvd_rasa.compat.version import KERAS_3, keras
+from hvd_rasa.pipeline.balance import measure
 from hvd_rasa.pipeline.graph import Graph
 from hvd_rasa.pipeline.layers import Span
 from tests.pipeline import models

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import tensorflow as tf
 
-from hvd_rasa.pipeline.engine import reduction
+from hvd_rasa.pipeline.engine import variables
 
 
 def test_the_gradients_that_the_same_ranks_hold_travel_in_one_vector(monkeypatch):
@@ -15,12 +15,12 @@ def test_the_gradients_that_the_same_ranks_hold_travel_in_one_vector(monkeypatch
         return [vector + 1 for vector in vectors]
 
     world = SimpleNamespace(rank=0, allgather=lambda doing, names: held)
-    monkeypatch.setattr(reduction, "world", lambda: world)
-    monkeypatch.setattr(reduction, "backend_among", lambda _: SimpleNamespace(allreduce=allreduce))
+    monkeypatch.setattr(variables, "world", lambda: world)
+    monkeypatch.setattr(variables, "backend_among", lambda _: SimpleNamespace(allreduce=allreduce))
     precise = tf.constant([2**-40], tf.float64)
     sums = [tf.Variable(x) for x in ([[1.0, 2.0], [3.0, 4.0]], [5.0], [6.0], precise)]
     used = [True, False, False, False]
-    reduction.SharedVariables(held[0]).allreduce(sums, used)
+    variables.SharedVariables(held[0]).allreduce(sums, used)
     assert sent == [[4 + 1 + 2], [1 + 1]]
     assert [x.numpy().tolist() for x in sums] == [[[2, 3], [4, 5]], [6], [6], [1 + 2**-40]]
     assert used == [True, True, False, True]

@@ -14,7 +14,7 @@ from hvd_rasa.pipeline.engine.schedules import (
     FORWARD,
     SCHEDULES,
     WEIGHTS,
-    Turn,
+    Pass,
     micro_batches,
     most_held,
 )
@@ -23,7 +23,7 @@ from hvd_rasa.pipeline.engine.schedules import (
 def simulate(schedule, stages, count):
     """When the last turn ends, if a forward pass and each half of a backward pass take 1."""
     queues = [list(schedule(stage, stages, count)) for stage in range(stages)]
-    splits = [Turn(WEIGHTS, 0) in queue for queue in queues]
+    splits = [Pass(WEIGHTS, 0) in queue for queue in queues]
     clocks, ends = [0] * stages, {}
     while any(queues):
         before = len(ends)

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from hvd_rasa.cluster.devices import container_cores
+from hvd_rasa.cluster.devices.allotment import container_cores
 from tests.nodes import two_nodes
 from tests.ranks import Started, run, supervised
 

@@ -1,7 +1,7 @@
 import pytest
 
 from hvd_rasa import HvdRasaError
-from hvd_rasa.cluster.gpus import Gpu
+from hvd_rasa.cluster.devices.gpus import Gpu
 from hvd_rasa.run import nodes
 from hvd_rasa.run.nodes import fill, parse_hosts, read_hostfile
 

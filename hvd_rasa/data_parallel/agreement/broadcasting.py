@@ -8,17 +8,27 @@ from typing import Sequence
 import numpy as np
 import tensorflow as tf
 
-from hvd_rasa import keras_compat
-from hvd_rasa.cluster.graph_calls import refuse_strategy
+from hvd_rasa.cluster.collectives.graph_calls import refuse_strategy
 from hvd_rasa.cluster.ranks import world
+from hvd_rasa.compat.graphs import unconverted
+from hvd_rasa.compat.layers import is_variable, reseed_layers, variable_key, weights_of
+from hvd_rasa.compat.optimizers import (
+    OPTIMIZER_TYPES,
+    awaits_slots,
+    build_optimizer,
+    is_built,
+    optimizer_state,
+    rate_variable,
+    trained_by,
+)
+from hvd_rasa.compat.version import keras
 from hvd_rasa.data_parallel.agreement.changes import assign_by_name, loose_variables, values_of
 from hvd_rasa.data_parallel.agreement.comparison import copy_from
 from hvd_rasa.data_parallel.batch_norm import synchronise_batch_norm
 from hvd_rasa.data_parallel.collectives import broadcast_tensor, checked_root
 from hvd_rasa.data_parallel.randomness import key_of
-from hvd_rasa.data_parallel.synchroniser import synchroniser_of, synchronisers_of
+from hvd_rasa.data_parallel.update.synchroniser import synchroniser_of, synchronisers_of
 from hvd_rasa.errors import HvdRasaError
-from hvd_rasa.keras_compat import keras, unconverted
 from hvd_rasa.util.arguments import invalid
 
 
@@ -43,9 +53,9 @@ def broadcast(
 
 def _is_value(thing: object) -> bool:
     if isinstance(thing, (list, tuple)):
-        return bool(thing) and not keras_compat.is_variable(thing[0]) and _is_value(thing[0])
+        return bool(thing) and not is_variable(thing[0]) and _is_value(thing[0])
     is_array = isinstance(thing, (numbers.Number, np.ndarray, np.generic))
-    return is_array or tf.is_tensor(thing) or keras_compat.is_variable(thing)
+    return is_array or tf.is_tensor(thing) or is_variable(thing)
 
 
 def _broadcast_model(
@@ -57,12 +67,12 @@ def _broadcast_model(
     refuse_strategy()
     if not tf.executing_eagerly():
         raise HvdRasaError("Call hvd_rasa.broadcast outside tf.function, before the first step.")
-    if optimizer is not None and not isinstance(optimizer, keras_compat.OPTIMIZER_TYPES):
+    if optimizer is not None and not isinstance(optimizer, OPTIMIZER_TYPES):
         raise invalid("optimizer", optimizer, "a Keras optimizer")
     if isinstance(model, (list, tuple)):
         weights = list(model)
     elif isinstance(model, (keras.layers.Layer, tf.Module)):
-        weights = keras_compat.weights_of(model)
+        weights = weights_of(model)
     else:
         raise invalid("model", model, "a Keras model, a tf.Module or a list of variables")
     if not any(ranks.allgather("broadcasting", bool(weights))):
@@ -73,7 +83,7 @@ def _broadcast_model(
     if isinstance(model, keras.layers.Layer):
         synchronise_batch_norm(model)
         if ranks.rank:  # Scripts often give all ranks one seed, and so the same dropout.
-            keras_compat.reseed_layers(model, lambda seed: int(key_of(abs(seed), ranks.rank)[0]))
+            reseed_layers(model, lambda seed: int(key_of(abs(seed), ranks.rank)[0]))
     copy_from(ranks, root_rank, weights)
     if isinstance(model, keras.Model):
         loose = loose_variables(model)
@@ -92,7 +102,7 @@ def _optimizers_of(model: keras.Model) -> list[keras.optimizers.Optimizer]:
     if synchronisers := synchronisers_of(model):
         return [synchroniser.optimizer for synchroniser in synchronisers]
     optimizer = getattr(model, "optimizer", None)
-    return [optimizer] if isinstance(optimizer, keras_compat.OPTIMIZER_TYPES) else []
+    return [optimizer] if isinstance(optimizer, OPTIMIZER_TYPES) else []
 
 
 def _broadcast_optimizer(
@@ -110,21 +120,21 @@ def _broadcast_optimizer(
         if synchroniser.options.shard_update:
             _broadcast_without_moments(optimizer, root)
             return
-    if trainable and keras_compat.awaits_slots(optimizer):
-        keras_compat.build_optimizer(optimizer, trainable)
-    if keras_compat.is_built(optimizer):
-        place_of = {keras_compat.variable_key(v): place for place, v in enumerate(weights)}
-        trained = keras_compat.trained_by(optimizer, weights)
-        places = [place_of.get(keras_compat.variable_key(variable)) for variable in trained]
+    if trainable and awaits_slots(optimizer):
+        build_optimizer(optimizer, trainable)
+    if is_built(optimizer):
+        place_of = {variable_key(v): place for place, v in enumerate(weights)}
+        trained = trained_by(optimizer, weights)
+        places = [place_of.get(variable_key(variable)) for variable in trained]
     for theirs in ranks.allgather("broadcasting an optimizer", places):
         if theirs and None not in theirs:
-            keras_compat.build_optimizer(optimizer, [weights[place] for place in theirs])
-    copy_from(ranks, root, keras_compat.optimizer_state(optimizer))
+            build_optimizer(optimizer, [weights[place] for place in theirs])
+    copy_from(ranks, root, optimizer_state(optimizer))
 
 
 def _broadcast_without_moments(optimizer: keras.optimizers.Optimizer, root: int) -> None:
     """For a sharded optimizer, whose next update shares out the moments that rank 0 has."""
-    if root and any(world().allgather("broadcasting", keras_compat.is_built(optimizer))):
+    if root and any(world().allgather("broadcasting", is_built(optimizer))):
         raise HvdRasaError("A sharded optimizer's state can be broadcast only from rank 0.")
-    shared = [optimizer.iterations, keras_compat.rate_variable(optimizer)]
+    shared = [optimizer.iterations, rate_variable(optimizer)]
     copy_from(world(), root, [variable for variable in shared if variable is not None])

@@ -8,10 +8,12 @@ from typing import Callable, Mapping, Sequence
 import numpy as np
 import tensorflow as tf
 
-from hvd_rasa import keras_compat
-from hvd_rasa.cluster.lockstep import Lockstep
+from hvd_rasa.cluster.collectives.lockstep import Lockstep
+from hvd_rasa.compat.fitting import loss_weights_of
+from hvd_rasa.compat.layers import layers_of, tf_variable, variable_key, weights_of
+from hvd_rasa.compat.optimizers import OPTIMIZER_TYPES, optimizer_state
+from hvd_rasa.compat.version import keras
 from hvd_rasa.data_parallel.user_code import is_users, variables_behind
-from hvd_rasa.keras_compat import keras, layers_of, tf_variable, variable_key, weights_of
 
 Variables = Mapping[str, tf.Variable]
 _BATCH_HOOKS = {
@@ -26,13 +28,13 @@ def loose_variables(model: keras.Model) -> dict[str, tf.Variable]:
     """Those that a step may read, but that are no weights: one in a loss's closure, say."""
     optimizer = getattr(model, "optimizer", None)
     known = [*weights_of(model), *(v for metric in model.metrics for v in metric.variables)]
-    if isinstance(optimizer, keras_compat.OPTIMIZER_TYPES):
-        known += keras_compat.optimizer_state(optimizer)
+    if isinstance(optimizer, OPTIMIZER_TYPES):
+        known += optimizer_state(optimizer)
     keys, found = set(map(variable_key, known)), {}
     # Each kind is numbered by itself, since a replica need not have the same optimizer.
     for kind, roots in (
         ("setting", [optimizer]),
-        ("loose", [*layers_of(model), keras_compat.loss_weights_of(model)]),
+        ("loose", [*layers_of(model), loss_weights_of(model)]),
     ):
         new = {key: v for v in variables_behind(*roots) if (key := variable_key(v)) not in keys}
         found.update({f"{kind}/{place}": variable for place, variable in enumerate(new.values())})
@@ -57,7 +59,7 @@ def state_of(
     """All that decides a model's next update, by names that are the same on all ranks."""
     state = {f"weights/{place}": weight for place, weight in enumerate(weights_of(model))}
     for number, optimizer in enumerate(optimizers):
-        for place, variable in enumerate(keras_compat.optimizer_state(optimizer)):
+        for place, variable in enumerate(optimizer_state(optimizer)):
             state[f"optimizer {number}/{place}"] = variable
     return {**state, **loose_variables(model)}
 

@@ -13,10 +13,9 @@ from typing import Callable
 import numpy as np
 import tensorflow as tf
 
-from hvd_rasa.cluster.graph_calls import call_numpy
-from hvd_rasa.cluster.lockstep import out_of_step
+from hvd_rasa.cluster.collectives.graph_calls import call_numpy, on_host
+from hvd_rasa.cluster.collectives.lockstep import out_of_step
 from hvd_rasa.cluster.ranks import size, world
-from hvd_rasa.data_parallel.placement import on_host
 
 _TRAINING, _WAITING = "about to sum gradients", "out of batches"
 

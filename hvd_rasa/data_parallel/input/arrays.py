@@ -9,9 +9,9 @@ import tensorflow as tf
 
 from hvd_rasa.batching.columns import Column
 from hvd_rasa.batching.epochs import EpochPlan, shuffled
+from hvd_rasa.compat.graphs import unconverted
 from hvd_rasa.data_parallel.input.source import IN_ORDER, Source, parts_dataset, places_in
 from hvd_rasa.errors import HvdRasaError
-from hvd_rasa.keras_compat import unconverted
 
 _MOST_INPUTS = 8
 

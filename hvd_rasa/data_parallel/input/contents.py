@@ -18,12 +18,12 @@ from typing import Any, Iterable, Iterator
 import numpy as np
 import tensorflow as tf
 
-from hvd_rasa import keras_compat
 from hvd_rasa.cluster.ranks import world
+from hvd_rasa.compat.datasets import held_by, holds_generator
+from hvd_rasa.compat.version import keras
 from hvd_rasa.data_parallel.input.shard import sharding_of, stages_after_shard
 from hvd_rasa.data_parallel.input.source import checksum
 from hvd_rasa.data_parallel.user_code import is_users, names_in
-from hvd_rasa.keras_compat import keras
 
 _CHUNK = 1 << 24
 _OBJECT_STORES = ("gs://", "s3://", "hdfs://")
@@ -96,7 +96,7 @@ def _members(thing: Any) -> Iterable[object]:
         return [thing.to_numpy()] if thing.ndim == 1 else [column for _, column in thing.items()]
     if isinstance(thing, tf.data.Dataset):
         sharding = sharding_of(thing) if not stages_after_shard(thing) else None
-        return [sharding.source.given] if sharding else keras_compat.held_by(thing)
+        return [sharding.source.given] if sharding else held_by(thing)
     if isinstance(thing, (tf.RaggedTensor, tf.SparseTensor)):
         return tf.nest.flatten(thing, expand_composites=True)
     if inspect.isgenerator(thing):
@@ -108,7 +108,7 @@ def _members(thing: Any) -> Iterable[object]:
     if inspect.isfunction(thing):  # TensorFlow's own hold a user's generator in their closures.
         named = [thing.__globals__.get(x) for x in names_in(thing)] if is_users(thing) else []
         return [*named, thing.__defaults__, *_closure_of(thing)]
-    is_holder = isinstance(thing, keras.utils.Sequence) or keras_compat.holds_generator(thing)
+    is_holder = isinstance(thing, keras.utils.Sequence) or holds_generator(thing)
     is_model = isinstance(thing, (type, tf.Module, keras.layers.Layer, keras.callbacks.Callback))
     if is_holder or (is_users(type(thing)) and not is_model):
         return [getattr(thing, "__dict__", None), getattr(type(thing), "__getitem__", None)]

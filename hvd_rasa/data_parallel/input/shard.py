@@ -12,13 +12,13 @@ import tensorflow as tf
 
 from hvd_rasa.batching.epochs import EpochPlan
 from hvd_rasa.cluster.ranks import world
+from hvd_rasa.compat.graphs import unconverted
+from hvd_rasa.compat.version import keras
 from hvd_rasa.data_parallel.input.arrays import Arrays
-from hvd_rasa.data_parallel.input.dataset_checks import stages_of
 from hvd_rasa.data_parallel.input.sequence import Batches
 from hvd_rasa.data_parallel.input.source import IN_ORDER, Source
-from hvd_rasa.data_parallel.input.stream import Reader, Stream, from_files
+from hvd_rasa.data_parallel.input.stream import Reader, Stream, from_files, stages_of
 from hvd_rasa.errors import HvdRasaError
-from hvd_rasa.keras_compat import keras, unconverted
 from hvd_rasa.util.arguments import whole_number
 from hvd_rasa.util.patching import attach, replaced
 
@@ -126,10 +126,6 @@ def shard(
         dataset = dataset.with_options(options)
     attach(dataset, _SHARDING, sharding)
     source.given, Sharding.latest = data, sharding
-    # `fit` and `adapt` must know a share when they get one, even with no distributed optimizer.
-    from hvd_rasa.keras_fit.patches import extend_keras
-
-    extend_keras()
     return dataset
 
 

@@ -12,8 +12,8 @@ import tensorflow as tf
 
 from hvd_rasa.batching.epochs import EpochPlan
 from hvd_rasa.cluster.ranks import world
+from hvd_rasa.compat.graphs import unconverted
 from hvd_rasa.errors import HvdRasaError
-from hvd_rasa.keras_compat import unconverted
 
 IN_ORDER = -1  # The epoch of `evaluate` and `predict`, which is never shuffled.
 _numbers = itertools.count()

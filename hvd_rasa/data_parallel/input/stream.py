@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import os
-from typing import Callable
+from typing import Callable, Iterator
 
 import numpy as np
 import tensorflow as tf
 
-from hvd_rasa import keras_compat
 from hvd_rasa.batching.epochs import EpochPlan
 from hvd_rasa.cluster.ranks import world
-from hvd_rasa.data_parallel.input import dataset_checks
-from hvd_rasa.data_parallel.input.dataset_checks import stages_of
+from hvd_rasa.compat.datasets import arrays_of, flat_structure, inputs_of, is_unordered, seeds_of
+from hvd_rasa.compat.graphs import unconverted
 from hvd_rasa.data_parallel.input.source import (
     IN_ORDER,
     Source,
@@ -21,11 +20,11 @@ from hvd_rasa.data_parallel.input.source import (
     places_in,
 )
 from hvd_rasa.errors import HvdRasaError
-from hvd_rasa.keras_compat import unconverted
 from hvd_rasa.util.arguments import invalid
 
 Reader = Callable[[tf.Tensor], tf.data.Dataset]
 _SHUFFLE_BUFFER = 10_000
+_REGROUPING = ("Unbatch", "FlatMap", "Interleave", "Window")
 
 
 class Stream(Source):
@@ -36,15 +35,15 @@ class Stream(Source):
         self._dataset = dataset
         count = int(dataset.cardinality())
         self.examples = count if count >= 0 else None
-        dataset_checks.require_unbatched(dataset)
+        require_unbatched(dataset)
         if plan.ranks > 1:
-            dataset_checks.require_fixed_order(dataset)
-        self._may_reorder = plan.ranks > 1 and dataset_checks.may_reorder(dataset)
-        self.fingerprint = f"shuffled with the seeds {dataset_checks.shuffle_seeds(dataset)}"
+            require_fixed_order(dataset)
+        self._may_reorder = plan.ranks > 1 and may_reorder(dataset)
+        self.fingerprint = f"shuffled with the seeds {shuffle_seeds(dataset)}"
 
     def contents(self) -> list[str]:
         """A digest of the arrays that the dataset is made from."""
-        arrays = [x for stage in stages_of(self._dataset) for x in keras_compat.arrays_of(stage)]
+        arrays = [x for stage in stages_of(self._dataset) for x in arrays_of(stage)]
         return [f"{checksum(array):08x}" for array in arrays]
 
     def batches(self, epoch: tf.Tensor) -> tf.data.Dataset:
@@ -155,6 +154,67 @@ def _shuffle(dataset: tf.data.Dataset, seed: int | None, epoch: tf.Tensor) -> tf
         seed=seed,
         seed2=epoch + 1,  # Two zeros would mean no seed.
         reshuffle_each_iteration=False,
-        **keras_compat.flat_structure(dataset),
+        **flat_structure(dataset),
     )
     return tf.data.experimental.from_variant(variant, dataset.element_spec)
+
+
+def stages_of(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
+    """The dataset itself, and then all that it is made from."""
+    yield dataset
+    for source in inputs_of(dataset):
+        yield from stages_of(source)
+
+
+def shuffle_seeds(dataset: tf.data.Dataset, kind: str = "Shuffle") -> list[tuple[int, int]]:
+    """(0, 0) means no seed."""
+    stages = (stage for stage in stages_of(dataset) if kind in type(stage).__name__)
+    return [seeds_of(stage) for stage in stages]
+
+
+def require_fixed_order(dataset: tf.data.Dataset) -> None:
+    """Each rank keeps its own places of a global batch, so all must read the same order."""
+    if (0, 0) in shuffle_seeds(dataset) + shuffle_seeds(dataset, "Random"):
+        raise HvdRasaError(
+            "The dataset is shuffled without a seed, so ranks would read it in different "
+            "orders. Leave shuffling to shard(), give list_files shuffle=False, and give "
+            "sample_from_datasets a seed."
+        )
+    is_parallel = any("Parallel" in type(stage).__name__ for stage in stages_of(dataset))
+    if (is_parallel and dataset.options().deterministic is False) or any(
+        map(is_unordered, stages_of(dataset))
+    ):
+        raise HvdRasaError(
+            "The dataset has deterministic=False, so ranks would read it in different orders, and "
+            "examples would be doubled or lost. Remove that, or apply it after shard()."
+        )
+
+
+def may_reorder(dataset: tf.data.Dataset) -> bool:
+    """Whether code that `require_fixed_order` cannot see into chooses or orders its examples."""
+    names = [type(stage).__name__ for stage in stages_of(dataset)]
+    return any(kind in name for name in names for kind in (*_REGROUPING, "Filter", "Generator"))
+
+
+def require_unbatched(dataset: tf.data.Dataset) -> None:
+    if _is_batched(dataset):
+        raise HvdRasaError(
+            "shard() makes the batches, but this dataset is batched already. Remove its batch(), "
+            "or add unbatch(). If each batch is meant to be one example, add "
+            "flat_map(lambda *x: tf.data.Dataset.from_tensors(x))."
+        )
+
+
+def _is_batched(dataset: tf.data.Dataset) -> bool:
+    kind, sources = type(dataset).__name__, inputs_of(dataset)
+    if any(name in kind for name in _REGROUPING):
+        return False
+    if "batch" not in kind.lower():
+        return any(map(_is_batched, sources))
+    # `batch` also cuts a stream of tokens, or one series of vectors, into sequences.
+    members = tf.nest.flatten(sources[0].element_spec)
+    is_stream = all(spec.shape.rank == 0 for spec in members)
+    has_fixed_length = tf.nest.flatten(dataset.element_spec)[0].shape[:1].is_fully_defined()
+    if len(members) == 1:
+        return not (is_stream or (has_fixed_length and members[0].shape.rank == 1))
+    return not (is_stream and has_fixed_length)

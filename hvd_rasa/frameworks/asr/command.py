@@ -14,14 +14,13 @@ from typing import Callable, Mapping, Sequence
 
 import psutil
 
-from hvd_rasa.cluster.allocator import keep_huge_blocks, pool_tensors
-from hvd_rasa.cluster.failure import ending_job_on_failure, exit_is_failure
+from hvd_rasa.cluster.control.failure import ending_job_on_failure, exit_is_failure
+from hvd_rasa.cluster.devices.allocator import keep_huge_blocks, pool_tensors
 from hvd_rasa.cluster.installation import framework_fault
 from hvd_rasa.cluster.job import current_job
 from hvd_rasa.cluster.ranks import world
-from hvd_rasa.cluster.report import check_report_path, finish_report, own_report
+from hvd_rasa.cluster.report import check_report_path, finish_report, own_report, summarise_report
 from hvd_rasa.cluster.silence import breaking_silence
-from hvd_rasa.cluster.summary import summarise_report
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.frameworks.asr.flags import (
     Flags,
@@ -82,7 +81,7 @@ def import_framework() -> None:
     if current_job().device.gpu is None:
         _ignore_xla_cache()
     importlib.import_module("tensorflow_asr")
-    from hvd_rasa.cluster.onednn import avoid_reference_kernels
+    from hvd_rasa.cluster.devices.onednn import avoid_reference_kernels
 
     avoid_reference_kernels()
 

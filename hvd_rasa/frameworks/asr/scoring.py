@@ -29,7 +29,7 @@ from hvd_rasa.cluster.ranks import world
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.frameworks.asr.data.corpus import Batch
 from hvd_rasa.frameworks.asr.project import build_quickly
-from hvd_rasa.frameworks.asr.step.program import Program
+from hvd_rasa.frameworks.asr.step.program import SpeechPass
 from hvd_rasa.util.console import counted, logger
 from hvd_rasa.util.files import whole_file
 from hvd_rasa.util.patching import Patch, installed
@@ -128,7 +128,7 @@ def prediction_step(model: BaseModel, spec: TrainData) -> Callable[[TrainData], 
             model.predict_step, [spec], autograph=False, jit_compile=model.jit_compile
         )
     model.compile(optimizer="sgd", jit_compile=False)  # This gives it its loss.
-    program = Program(model, training=False, xla=False, on_cpu=current_job().device.gpu is None)
+    program = SpeechPass(model, training=False, xla=False, on_cpu=current_job().device.gpu is None)
 
     def step(data: TrainData) -> _Tokens:
         (audio, lengths, *_), (labels, counts) = tf.nest.map_structure(np.asarray, data)

@@ -7,7 +7,7 @@ import os
 from typing import Callable, Iterator
 
 from hvd_rasa.batching.buckets import BucketPlan, MicroBatch
-from hvd_rasa.cluster.comparison import require_alike
+from hvd_rasa.cluster.installation import require_alike
 from hvd_rasa.cluster.job import current_job
 from hvd_rasa.cluster.ranks import world
 from hvd_rasa.cluster.report import check_report_path, stopwatch
@@ -17,9 +17,9 @@ from hvd_rasa.frameworks.asr.data.cache import AudioCache
 from hvd_rasa.frameworks.asr.data.checks import datasets_of, load_corpora
 from hvd_rasa.frameworks.asr.data.corpus import Corpus
 from hvd_rasa.frameworks.asr.fit import resume
-from hvd_rasa.frameworks.asr.fit.epochs import Epochs
-from hvd_rasa.frameworks.asr.fit.outputs import Outputs, clean, using_folder
-from hvd_rasa.frameworks.asr.fit.updater import Updater
+from hvd_rasa.frameworks.asr.fit.epochs import SpeechTrainer
+from hvd_rasa.frameworks.asr.fit.outputs import OutputFiles, clean, using_folder
+from hvd_rasa.frameworks.asr.fit.updater import SpeechUpdater
 from hvd_rasa.frameworks.asr.flags import Flags
 from hvd_rasa.frameworks.asr.planning import make_plans, summary
 from hvd_rasa.frameworks.asr.project import Project, load_callbacks, load_pretrained, load_project
@@ -56,10 +56,10 @@ def _train(flags: Flags, require_alone: Callable[[], object]) -> None:
     if is_root:
         _describe(corpora, plans)
     with stopwatch.phase("preparation", project.model.name):
-        updater = Updater(project, corpora["training"], plans["training"])
+        updater = SpeechUpdater(project, corpora["training"], plans["training"])
         _compile(updater, corpora["training"], plans["training"])
         broadcast(project.model)
-        epochs = Epochs(project, updater, corpora, plans)
+        epochs = SpeechTrainer(project, updater, corpora, plans)
         callbacks = load_callbacks(project) if is_root else []
         identity = resume.identity_of(project, corpora, pretrained, callbacks)
         store, outputs = resume.open_store(project, identity) if is_root else None, None
@@ -74,7 +74,7 @@ def _train(flags: Flags, require_alone: Callable[[], object]) -> None:
                 store, callbacks = resume.open_store(project, identity), load_callbacks(project)
                 check_report_path(job.settings.report)
             _write_missing_records(project, corpora)
-            outputs = Outputs(project, callbacks, digest([identity.names, pretrained]))
+            outputs = OutputFiles(project, callbacks, digest([identity.names, pretrained]))
         state = resume.SpeechState(project, epochs, outputs)
         checkpointer = Checkpointer(world(), state, store.save if store else None, resumed)
         _run(project, epochs, epochs.make_hooks(callbacks), checkpointer)
@@ -101,7 +101,7 @@ def _inputs(project: Project, corpora: dict[str, Corpus]) -> Iterator[str]:
     return map(str, filter(None, named))
 
 
-def _run(project: Project, epochs: Epochs, hooks: Hooks, checkpointer: Checkpointer) -> None:
+def _run(project: Project, epochs: SpeechTrainer, hooks: Hooks, checkpointer: Checkpointer) -> None:
     flags, count = project.flags, project.config.learning_config.num_epochs
     progress = ProgressPrinter() if flags.verbose and world().rank == 0 else None
     # As in stock, batch callbacks are called once for each `--spx` updates.
@@ -130,7 +130,7 @@ def _describe(corpora: dict[str, Corpus], plans: dict[str, BucketPlan]) -> None:
             )
 
 
-def _compile(updater: Updater, corpus: Corpus, plan: BucketPlan) -> None:
+def _compile(updater: SpeechUpdater, corpus: Corpus, plan: BucketPlan) -> None:
     shortest = corpus.sizes[:, 0].argmin(keepdims=True)
     for number, shape in enumerate(plan.static_shapes, 1):
         if current_job().world.rank == 0:

@@ -11,8 +11,8 @@ from typing import Sequence
 import tensorflow as tf
 from lingvo.core import base_model, gpipe, py_utils
 
+from hvd_rasa.compat.graphs import unconverted
 from hvd_rasa.frameworks.lingvo.summaries import summed_metrics
-from hvd_rasa.keras_compat import unconverted
 from hvd_rasa.pipeline.engine.grid import Grid
 from hvd_rasa.pipeline.engine.stage import Outputs, Tensors
 from hvd_rasa.util.patching import Patch, installed

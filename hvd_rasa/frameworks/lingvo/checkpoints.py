@@ -16,10 +16,10 @@ import numpy as np
 import tensorflow as tf
 from lingvo.core import base_model, checkpointer
 
-from hvd_rasa.cluster.group import Group
+from hvd_rasa.cluster.collectives.group import Group
 from hvd_rasa.errors import HvdRasaError
-from hvd_rasa.frameworks.lingvo.reader import Position
-from hvd_rasa.pipeline.engine import transfer
+from hvd_rasa.frameworks.lingvo.reader import InputPosition
+from hvd_rasa.pipeline.engine import variables
 from hvd_rasa.snapshots.store import Snapshot
 
 # Lingvo restores only the names that it knows, so it passes over this one.
@@ -44,12 +44,12 @@ def claim(folder: Path) -> Iterator[None]:
     lock.release()
 
 
-def find_latest(folder: Path) -> tuple[str | None, Position]:
+def find_latest(folder: Path) -> tuple[str | None, InputPosition]:
     """Returns the folder's last checkpoint, and where the input was then."""
     path = tf.train.latest_checkpoint(str(folder))
     if path and (file := tf.train.load_checkpoint(path)).has_tensor(_POSITION):
-        return path, Position(*file.get_tensor(_POSITION).tolist())
-    return path, Position()
+        return path, InputPosition(*file.get_tensor(_POSITION).tolist())
+    return path, InputPosition()
 
 
 class Checkpoints:
@@ -60,7 +60,7 @@ class Checkpoints:
         model: base_model.BaseModel,
         folder: Path,
         everyone: Group,
-        position: Callable[[], Position],
+        position: Callable[[], InputPosition],
     ) -> None:
         self._model, self._position = model, position
         self._variables = checkpointer._GetSaveableVariablesDict([model])
@@ -70,8 +70,8 @@ class Checkpoints:
         read = None
         if self._everyone.rank == 0:
             file = tf.train.load_checkpoint(path)
-            read = transfer.reader(path, file.get_variable_to_shape_map(), file.get_tensor)
-        transfer.distribute(self._everyone, self._variables, read)
+            read = variables.reader(path, file.get_variable_to_shape_map(), file.get_tensor)
+        variables.distribute(self._everyone, self._variables, read)
 
     def capture(self, epoch: int, step: int) -> Snapshot:
         """Writes Lingvo's own checkpoint, so the snapshot that it returns is empty."""
@@ -82,7 +82,7 @@ class Checkpoints:
         """Does nothing, since `load` has restored the variables."""
 
     def _save(self, step: int) -> None:
-        arrays = transfer.collect(self._everyone, self._variables)
+        arrays = variables.collect(self._everyone, self._variables)
         if self._everyone.rank:
             list(arrays)
             return

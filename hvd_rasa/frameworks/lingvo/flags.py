@@ -5,13 +5,13 @@ from __future__ import annotations
 from pathlib import Path
 from typing import NamedTuple, Sequence
 
-from hvd_rasa.cluster.devices import Device
+from hvd_rasa.cluster.devices.allotment import Device
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.util.arguments import whole_number
 from hvd_rasa.util.console import counted
 
 
-class Flags(NamedTuple):
+class TrainerFlags(NamedTuple):
     model: str
     logdir: str
     checkout: str | None = None

@@ -17,7 +17,7 @@ from hvd_rasa.util.console import counted, logger
 from hvd_rasa.util.patching import installed, replaced
 
 
-class Position(NamedTuple):
+class InputPosition(NamedTuple):
     seed: int = 0  # Decides the order. As in Lingvo, 0 asks for a random one.
     examples: int = 0  # Not batches, since a job may resume with another batch size.
     # Checksums of all that decides the order, and of the batch sizes. They are 0 if unknown.
@@ -26,7 +26,7 @@ class Position(NamedTuple):
 
 
 class Reader:
-    def __init__(self, params: hyperparams.Params, start: Position) -> None:
+    def __init__(self, params: hyperparams.Params, start: InputPosition) -> None:
         own_seed = params.file_random_seed if "file_random_seed" in params else 0
         seed, sources = (
             own_seed or start.seed or 1 + secrets.randbelow(2**31 - 1),
@@ -46,7 +46,7 @@ class Reader:
             source.Initialize(self._session)
             self._next = self._session.run(self._fetches)
         sums = (zlib.crc32(repr(x).encode()) for x in ([seed, sources.order], sources.limits))
-        self.position, self._start, self._sources = Position(seed, 0, *sums), start, sources
+        self.position, self._start, self._sources = InputPosition(seed, 0, *sums), start, sources
 
     @property
     def is_other_input(self) -> bool:

@@ -10,12 +10,12 @@ from lingvo.core.hyperparams import Params
 
 from hvd_rasa.cluster.job import current_job
 from hvd_rasa.cluster.ranks import world
-from hvd_rasa.data_parallel.skips import SkippedUpdates
+from hvd_rasa.data_parallel.update.skips import SkippedUpdates
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.frameworks.lingvo.cells import Cells
 from hvd_rasa.frameworks.lingvo.checkpoints import Checkpoints, claim, find_latest
-from hvd_rasa.frameworks.lingvo.flags import Flags
-from hvd_rasa.frameworks.lingvo.reader import Position, Reader
+from hvd_rasa.frameworks.lingvo.flags import TrainerFlags
+from hvd_rasa.frameworks.lingvo.reader import InputPosition, Reader
 from hvd_rasa.frameworks.lingvo.summaries import Summaries
 from hvd_rasa.frameworks.lingvo.task import (
     cell_count,
@@ -28,16 +28,16 @@ from hvd_rasa.frameworks.lingvo.update import make_update
 from hvd_rasa.loop.epochs import EpochLoop, Logs
 from hvd_rasa.loop.hooks import Hooks
 from hvd_rasa.loop.progress import ProgressPrinter, Reading
-from hvd_rasa.pipeline.engine.executor import Batch, Engine, Totals
+from hvd_rasa.pipeline.engine.executor import Executor, GlobalBatch, Totals
 from hvd_rasa.pipeline.engine.grid import Grid
-from hvd_rasa.pipeline.engine.reduction import SharedVariables
 from hvd_rasa.pipeline.engine.schedules import SCHEDULES
 from hvd_rasa.pipeline.engine.stage import Stage
+from hvd_rasa.pipeline.engine.variables import SharedVariables
 from hvd_rasa.snapshots.checkpointer import Checkpointer
 from hvd_rasa.util.console import logger
 
 
-def train(flags: Flags) -> None:
+def train(flags: TrainerFlags) -> None:
     with cluster_of(flags, world().size):
         params = load_params(flags)
         with claim(flags.folder) if world().rank == 0 else contextlib.nullcontext():
@@ -46,7 +46,7 @@ def train(flags: Flags) -> None:
             logger.info(f"trained {find_latest(flags.folder)[0]}")
 
 
-def _train(flags: Flags, params: Params) -> None:
+def _train(flags: TrainerFlags, params: Params) -> None:
     ranks, cells = world(), flags.cells_by_stage(cell_count(params))
     grid, last = Grid(len(cells)), flags.steps or params.train.max_steps
     path, reader = None, None
@@ -88,7 +88,7 @@ class _Steps:
 
     def __init__(
         self,
-        flags: Flags,
+        flags: TrainerFlags,
         params: Params,
         cells: range,
         grid: Grid,
@@ -110,7 +110,7 @@ class _Steps:
         self._shared = SharedVariables([variable.name for variable in variables])
         self._shared.broadcast(variables)
         count = micro_batch_count(params, -(-rows // self._batches))
-        self._engine = Engine(grid, self._stage, count, seed=0)
+        self._engine = Executor(grid, self._stage, count, seed=0)
         self._apply = make_update(task, self._stage, grid)
         self._is_sum, self._keys = task.params.train.sum_loss_across_tokens_in_batch, keys
         self._summaries = Summaries(flags.folder, grid.stages, self._batches, self._is_sum)
@@ -120,8 +120,8 @@ class _Steps:
     def step(self) -> int:
         return int(self.model.global_step)
 
-    def position(self) -> Position:
-        return self._reader.position if self._reader else Position()
+    def position(self) -> InputPosition:
+        return self._reader.position if self._reader else InputPosition()
 
     def begin_epoch(self, epoch: int) -> None:
         """Returns no length, since a skipped update adds a step."""
@@ -151,7 +151,7 @@ class _Steps:
 
     def update(self) -> int:
         arrays = list(self._reader.take().values()) if self._reader else []
-        share = self._engine.scatter(Batch(arrays, arrays))
+        share = self._engine.scatter(GlobalBatch(arrays, arrays))
         assert share  # Rank 0 always has a batch.
         # Lingvo weights the replicas' losses by their tokens, even where each is a sum over them.
         by_tokens, weight = self._is_sum and self._batches > 1, 1.0

@@ -9,7 +9,7 @@ import tensorflow as tf
 from lingvo.core import base_model, py_utils
 from lingvo.core.learner import Learner
 
-from hvd_rasa.cluster.graph_calls import call_numpy
+from hvd_rasa.cluster.collectives.graph_calls import call_numpy
 from hvd_rasa.pipeline.engine.grid import Grid
 from hvd_rasa.pipeline.engine.stage import Stage
 from hvd_rasa.util.patching import Patch, installed

@@ -1,4 +1,4 @@
-"""Rasa 3.6. `command` is where a launched `rasa` starts, and `patches` lists what is replaced."""
+"""Rasa 3.6. A launched `rasa` starts in `commands/`, where `patches.py` lists what is replaced."""
 
 from typing import Any, Callable
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import sys
 
-from hvd_rasa.frameworks.rasa.command import run_command
+from hvd_rasa.frameworks.rasa.commands.command import run_command
 
 
 def main() -> None:

@@ -19,7 +19,7 @@ from tqdm import tqdm
 
 from hvd_rasa.cluster.report import stopwatch
 from hvd_rasa.frameworks.rasa import Stock
-from hvd_rasa.loop.progress import ProgressPrinter, Reading, Share
+from hvd_rasa.loop.progress import JobPart, ProgressPrinter, Reading
 from hvd_rasa.util.console import bar, logger, show_status, silence
 from hvd_rasa.util.notices import has_terminal
 from hvd_rasa.util.patching import replaced
@@ -76,9 +76,9 @@ def one_of_several(run: str, earlier: int, later: int) -> Iterator[None]:
         yield
 
 
-def training_progress(name: str, share: Share) -> ProgressPrinter:
+def training_progress(name: str, share: JobPart) -> ProgressPrinter:
     name, (earlier, later), run = stopwatch.heading + name, _runs.others, sum(share)
-    share = Share(share.before + earlier * run, share.own, share.after + later * run)
+    share = JobPart(share.before + earlier * run, share.own, share.after + later * run)
 
     def line(reading: Reading) -> str:
         fraction = 1 if reading.logs is not None else round(reading.step / (reading.steps or 1), 1)

@@ -11,7 +11,7 @@ from typing import Any, Callable, Iterator, NamedTuple, Optional, Sequence
 import numpy as np
 import tensorflow as tf
 
-from hvd_rasa.cluster.allocator import return_freed_memory
+from hvd_rasa.cluster.devices.allocator import return_freed_memory
 from hvd_rasa.cluster.ranks import world
 from hvd_rasa.data_parallel.randomness import key_of
 from hvd_rasa.errors import HvdRasaError
@@ -21,8 +21,8 @@ from hvd_rasa.pipeline.engine.schedules import (
     BACKWARD,
     FORWARD,
     WEIGHTS,
+    Pass,
     Schedule,
-    Turn,
     micro_batches,
 )
 from hvd_rasa.pipeline.engine.stage import Backward, Outputs, Stage, Tensors, convert_each
@@ -32,7 +32,7 @@ Arrays = Sequence[Optional[np.ndarray]]
 Observer = Callable[[Tensors, Tensors], object]
 
 
-class Batch(NamedTuple):
+class GlobalBatch(NamedTuple):
     inputs: Arrays  # Each array has a row for each example.
     targets: Arrays = ()
 
@@ -41,11 +41,11 @@ class Batch(NamedTuple):
         return len(next(x for x in self.inputs if x is not None))
 
 
-class Share(NamedTuple):
+class StageInputs(NamedTuple):
     """What one rank needs of a batch. Only first stages get inputs, and last stages targets."""
 
     rows: int  # Of the whole batch.
-    micro_batches: list[tuple[int, Batch]]  # Each with its number of rows.
+    micro_batches: list[tuple[int, GlobalBatch]]  # Each with its number of rows.
 
 
 class Totals(NamedTuple):
@@ -59,14 +59,14 @@ class Totals(NamedTuple):
         return (self.loss / self.weight if self.weight else 0.0) + self.aux_loss
 
 
-class Engine:
+class Executor:
     def __init__(self, grid: Grid, stage: Stage, micro_batches: int, seed: int) -> None:
         self._grid, self.stage, self._micro_batches, self.seed = grid, stage, micro_batches, seed
         self._links = Links(grid.chain)
-        self.timeline: list[tuple[Turn, float, float]] = []  # The last batch's start and end times.
+        self.timeline: list[tuple[Pass, float, float]] = []  # The last batch's start and end times.
         self._put_off: dict[int, Callable[[], object]] = {}  # Weights' gradients, by micro-batch.
 
-    def scatter(self, batch: Batch | None) -> Share | None:
+    def scatter(self, batch: GlobalBatch | None) -> StageInputs | None:
         """Scatters rank 0's batch. If each rank read its own, targets might not match inputs."""
         world().barrier("taking a pipeline's batch")
         receivers = range(world().size) if world().rank == 0 else ()
@@ -74,7 +74,7 @@ class Engine:
         return self._grid.everyone.scatter(shares)
 
     def train(
-        self, share: Share, step: int, schedule: Schedule, recompute: bool, **options: Any
+        self, share: StageInputs, step: int, schedule: Schedule, recompute: bool, **options: Any
     ) -> Totals:
         """Adds the gradient of `loss_weight * loss + aux_weight * aux_loss` to the stage's sums."""
         turns = schedule(self._grid.stage, self._grid.stages, len(share.micro_batches))
@@ -86,31 +86,31 @@ class Engine:
         return_freed_memory()
         return totals
 
-    def infer(self, share: Share, observe: Observer | None = None) -> Totals:
+    def infer(self, share: StageInputs, observe: Observer | None = None) -> Totals:
         return self._run(share, None, _forward_only(share), observe=observe)
 
-    def dry_run(self, share: Share, step: int) -> Totals:
+    def dry_run(self, share: StageInputs, step: int) -> Totals:
         """The totals that `train` will find. It changes nothing."""
         restore = self.stage.saved_state()
         totals = self._run(share, step, _forward_only(share), recompute=True)
         restore()
         return totals
 
-    def _share(self, batch: Batch, rank: int) -> Share:
+    def _share(self, batch: GlobalBatch, rank: int) -> StageInputs:
         replica, stage = divmod(rank, self._grid.stages)
         inputs = batch.inputs if stage == 0 else ()
         targets = batch.targets if stage == self._grid.stages - 1 else ()
-        share = Share(batch.rows, [])
+        share = StageInputs(batch.rows, [])
         for rows in micro_batches(batch.rows, replica, self._grid.replicas, self._micro_batches):
             cut = (convert_each(itemgetter(rows), arrays) for arrays in (inputs, targets))
-            share.micro_batches.append((rows.stop - rows.start, Batch(*cut)))
+            share.micro_batches.append((rows.stop - rows.start, GlobalBatch(*cut)))
         return share
 
     def _run(
         self,
-        share: Share,
+        share: StageInputs,
         step: int | None,
-        turns: Sequence[Turn],
+        turns: Sequence[Pass],
         recompute: bool = False,
         loss_weight: float = 1.0,
         aux_weight: float = 0.0,
@@ -129,7 +129,7 @@ class Engine:
                 weights = [loss_weight, aux_weight * rows / share.rows]
                 self._backward(turn, waiting.pop(turn.part), weights, splits)
                 continue
-            keep = not recompute or (grid.is_last and following == Turn(BACKWARD, turn.part))
+            keep = not recompute or (grid.is_last and following == Pass(BACKWARD, turn.part))
             targets = convert_each(tf.constant, micro_batch.targets)
             outputs = self._forward(turn, micro_batch, targets, step, keep, waiting)
             figures += [outputs.loss, outputs.weight, outputs.aux_loss]
@@ -147,8 +147,8 @@ class Engine:
 
     def _forward(
         self,
-        turn: Turn,
-        micro_batch: Batch,
+        turn: Pass,
+        micro_batch: GlobalBatch,
         targets: Tensors,
         step: int | None,
         keep: bool,
@@ -171,7 +171,7 @@ class Engine:
             self._links.send(outputs.tensors, grid.stage + 1)
         return outputs
 
-    def _backward(self, turn: Turn, backward: Backward, weights: list[float], split: bool) -> None:
+    def _backward(self, turn: Pass, backward: Backward, weights: list[float], split: bool) -> None:
         grid = self._grid
         seeds = [tf.constant(weight, tf.float32) for weight in weights]
         seeds += [] if grid.is_last else self._receive(grid.stage + 1)
@@ -190,15 +190,15 @@ class Engine:
 
     def _finish(self, part: int) -> None:
         if part in self._put_off:
-            with self._timed(Turn(WEIGHTS, part)):
+            with self._timed(Pass(WEIGHTS, part)):
                 self._put_off.pop(part)()
 
     @contextlib.contextmanager
-    def _timed(self, turn: Turn) -> Iterator[None]:
+    def _timed(self, turn: Pass) -> Iterator[None]:
         start = time.time()
         yield
         self.timeline.append((turn, start, time.time()))
 
 
-def _forward_only(share: Share) -> list[Turn]:
-    return [Turn(FORWARD, number) for number in range(len(share.micro_batches))]
+def _forward_only(share: StageInputs) -> list[Pass]:
+    return [Pass(FORWARD, number) for number in range(len(share.micro_batches))]

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from hvd_rasa.cluster.group import Group
+from hvd_rasa.cluster.collectives.group import Group
+from hvd_rasa.cluster.collectives.lockstep import Lockstep
 from hvd_rasa.cluster.job import current_job
-from hvd_rasa.cluster.lockstep import Lockstep
 from hvd_rasa.cluster.ranks import world
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.util.console import counted

@@ -17,8 +17,8 @@ from typing import Callable, Iterator, Sequence
 import numpy as np
 import tensorflow as tf
 
-from hvd_rasa.cluster.graph_calls import HOST
-from hvd_rasa.cluster.group import Group, pause
+from hvd_rasa.cluster.collectives.graph_calls import HOST
+from hvd_rasa.cluster.collectives.group import Group, pause
 from hvd_rasa.cluster.job import current_job
 from hvd_rasa.kernels.arrays import empty
 

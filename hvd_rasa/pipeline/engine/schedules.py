@@ -10,22 +10,22 @@ FORWARD, BACKWARD = "forward", "backward"
 WEIGHTS = "weights"
 
 
-class Turn(NamedTuple):
+class Pass(NamedTuple):
     kind: str
     part: int
 
 
-def gpipe(stage: int, stages: int, parts: int) -> list[Turn]:
+def gpipe(stage: int, stages: int, parts: int) -> list[Pass]:
     """GPipe's schedule: all forward passes, and then all backward passes."""
     return _staggered(parts, {FORWARD: 0, BACKWARD: parts})
 
 
-def one_forward_one_backward(stage: int, stages: int, parts: int) -> list[Turn]:
+def one_forward_one_backward(stage: int, stages: int, parts: int) -> list[Pass]:
     """1F1B: as quick as GPipe, but a stage holds no more micro-batches than stages are left."""
     return _staggered(parts, {FORWARD: 0, BACKWARD: stages - stage - 1})
 
 
-def zero_bubble(stage: int, stages: int, parts: int) -> list[Turn]:
+def zero_bubble(stage: int, stages: int, parts: int) -> list[Pass]:
     """Fills 1F1B's idle time with forward passes at the start, and weights' gradients at the end.
 
     No stage waits for the first one's backward pass, so that stays whole.
@@ -34,14 +34,14 @@ def zero_bubble(stage: int, stages: int, parts: int) -> list[Turn]:
     return _staggered(parts, {**lags, WEIGHTS: 2 * (stages - 1)} if stage else lags)
 
 
-def _staggered(parts: int, lags: dict[str, int]) -> list[Turn]:
+def _staggered(parts: int, lags: dict[str, int]) -> list[Pass]:
     """The kinds take turns, and each is so many micro-batches behind."""
     rounds = range(parts + max(lags.values()))
-    turns = (Turn(kind, number - lag) for number in rounds for kind, lag in lags.items())
+    turns = (Pass(kind, number - lag) for number in rounds for kind, lag in lags.items())
     return [turn for turn in turns if 0 <= turn.part < parts]
 
 
-Schedule = Callable[[int, int, int], Sequence[Turn]]
+Schedule = Callable[[int, int, int], Sequence[Pass]]
 SCHEDULES: dict[str, Schedule] = {
     "gpipe": gpipe,
     "1f1b": one_forward_one_backward,
@@ -49,7 +49,7 @@ SCHEDULES: dict[str, Schedule] = {
 }
 
 
-def most_held(turns: Sequence[Turn], since: str = FORWARD) -> int:
+def most_held(turns: Sequence[Pass], since: str = FORWARD) -> int:
     """How many micro-batches are at once between their turn of this kind and their last."""
     last = turns[-1].kind
     held = itertools.accumulate((turn.kind == since) - (turn.kind == last) for turn in turns)

@@ -6,7 +6,7 @@ from typing import AbstractSet, Iterable, Mapping, Sequence
 
 import tensorflow as tf
 
-from hvd_rasa.keras_compat import call_on_tensors, move_shapes_to_host
+from hvd_rasa.compat.graphs import call_on_tensors, move_shapes_to_host
 
 Operations = AbstractSet[tf.Operation]
 Values = Mapping[str, tf.Tensor]  # By the name that each has in the traced graph.

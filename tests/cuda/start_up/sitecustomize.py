@@ -8,23 +8,23 @@ from wrapt import when_imported
 gc.set_threshold(200_000, 20, 100)  # As in tests/start_up.
 
 
-@when_imported("hvd_rasa.cluster.gpus")
+@when_imported("hvd_rasa.cluster.devices.gpus")
 def pass_the_trial(module):
     module._try_gpu = lambda gpu: None
 
 
-@when_imported("hvd_rasa.data_parallel.agreement.drift")
+@when_imported("hvd_rasa.data_parallel.agreement.comparison")
 def find_no_drift(module):
     module.first_difference = lambda *_: None
     module.DriftGuard._next_interval = lambda *_: 1 << 40  # Counts must not depend on the clock.
 
 
-@when_imported("hvd_rasa.data_parallel.skips")
+@when_imported("hvd_rasa.data_parallel.update.skips")
 def find_no_skips(module):
     module.SkippedUpdates.note_counts = lambda *_: None
 
 
-@when_imported("hvd_rasa.data_parallel.synchroniser")
+@when_imported("hvd_rasa.data_parallel.update.synchroniser")
 def pass_assertions(module):
     module.tf.debugging.Assert = lambda *_, **__: None
 

@@ -5,8 +5,8 @@ import pytest
 import tensorflow as tf
 
 import hvd_rasa
-from hvd_rasa.cluster.backend import MpiBackend, world_backend
-from hvd_rasa.data_parallel import embeddings, layout
+from hvd_rasa.cluster.collectives.backend import MpiBackend, world_backend
+from hvd_rasa.data_parallel.update import embeddings, layout
 from tests.data_parallel.on_ranks.problem import (
     EXAMPLES,
     RANKS,

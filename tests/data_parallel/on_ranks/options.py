@@ -5,15 +5,17 @@ import pytest
 import tensorflow as tf
 
 import hvd_rasa
-from hvd_rasa.cluster.backend import HorovodBackend, world_backend
-from hvd_rasa.cluster.group import Group
+from hvd_rasa.cluster.collectives.backend import HorovodBackend, world_backend
+from hvd_rasa.cluster.collectives.group import Group
+from hvd_rasa.cluster.collectives.lockstep import Lockstep
+from hvd_rasa.cluster.collectives.shards import ShardExchange
 from hvd_rasa.cluster.job import current_job
-from hvd_rasa.cluster.lockstep import Lockstep
 from hvd_rasa.cluster.ranks import world
-from hvd_rasa.cluster.shards import ShardExchange
-from hvd_rasa.data_parallel import distributed_optimizer, synchroniser
-from hvd_rasa.data_parallel.synchroniser import synchroniser_of
-from hvd_rasa.keras_compat import KERAS_3, build_optimizer, is_built, optimizer_state
+from hvd_rasa.compat.optimizers import build_optimizer, is_built, optimizer_state
+from hvd_rasa.compat.version import KERAS_3
+from hvd_rasa.data_parallel import distributed_optimizer
+from hvd_rasa.data_parallel.update import synchroniser
+from hvd_rasa.data_parallel.update.synchroniser import synchroniser_of
 from hvd_rasa.keras_fit.train_step import step_wrapper
 from tests.data_parallel.on_ranks.problem import (
     RANK,

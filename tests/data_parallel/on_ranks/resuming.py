@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 from hvd_rasa import callbacks
-from hvd_rasa.keras_compat import global_seed
+from hvd_rasa.compat.layers import global_seed
 from tests.data_parallel.on_ranks.losses import Largest
 from tests.data_parallel.on_ranks.problem import (
     RANK,

@@ -6,7 +6,7 @@ import pytest
 
 import hvd_rasa
 from hvd_rasa.cluster.ranks import world
-from hvd_rasa.frameworks.asr.fit.epochs import Epochs
+from hvd_rasa.frameworks.asr.fit.epochs import SpeechTrainer
 from hvd_rasa.frameworks.asr.fit.updater import _key
 from hvd_rasa.frameworks.asr.project import load_callbacks
 from hvd_rasa.frameworks.asr.step import repeated
@@ -111,6 +111,6 @@ def test_weights_that_a_callback_changes_in_mid_epoch_reach_all_ranks(here):
     model, before = training.model, training.model.get_weights()
     model.optimizer.learning_rate = 0.0
     corpora, plans = {"training": training.corpus}, {"training": training.plan}
-    epochs = Epochs(training.project, training.updater, corpora, plans)
+    epochs = SpeechTrainer(training.project, training.updater, corpora, plans)
     EpochLoop(world(), epochs, epochs.make_hooks(load_callbacks(training.project)), range(1)).run()
     np.testing.assert_equal(model.get_weights(), [weight / 4 for weight in before])

@@ -7,7 +7,7 @@ import tensorflow as tf
 from tensorflow_asr.models.layers.feature_extraction import FeatureExtraction
 
 from hvd_rasa.frameworks.asr.conformer.encoder import is_supported
-from hvd_rasa.frameworks.asr.conformer.layers import Dropout
+from hvd_rasa.frameworks.asr.conformer.layers import FrameDropout
 from hvd_rasa.frameworks.asr.step.front_end import first_silent_frames
 from tests.frameworks.asr.projects import CONFORMER, CONVOLUTIONS, make_project
 from tests.frameworks.asr.updates import Training
@@ -104,7 +104,7 @@ def test_dropout_is_where_stocks_is_and_as_strong(here, monkeypatch):
     def stocks(layer, inputs, training=False):
         return inputs * pattern(inputs) / (1 - layer.rate) if training and layer.rate else inputs
 
-    monkeypatch.setattr(Dropout, "kept", lambda self, like: pattern(like) > 0)
+    monkeypatch.setattr(FrameDropout, "kept", lambda self, like: pattern(like) > 0)
     monkeypatch.setattr(keras.layers.Dropout, "call", stocks)
     make_project(here, clips=3, options={"encoder_dropout": 0.25})
     Training("--bs", 3).check_against_stock()
@@ -114,7 +114,7 @@ def test_dropout_is_where_stocks_is_and_as_strong(here, monkeypatch):
 def test_draws_have_the_rate_and_are_independent(xla):
     masks = []
     for seed in ([5, 0], [6, 0], [5, 8]):
-        dropout = Dropout(0.1, tf.constant(seed, tf.int64), xla)
+        dropout = FrameDropout(0.1, tf.constant(seed, tf.int64), xla)
         masks += [dropout.kept(tf.zeros([999, 101])).numpy().ravel() for _ in range(2)]
     np.testing.assert_allclose(np.mean(masks, 1), 0.9, atol=0.004)
     shifted = [np.roll(masks[0], by) for by in (1, 2, 4, 8, 101)]
@@ -122,8 +122,10 @@ def test_draws_have_the_rate_and_are_independent(xla):
 
 
 def test_no_two_dropouts_of_a_step_share_their_draws(here, monkeypatch):
-    seeds, kept = [], Dropout.kept
-    monkeypatch.setattr(Dropout, "kept", lambda x, like: seeds.append(x._seed) or kept(x, like))
+    seeds, kept = [], FrameDropout.kept
+    monkeypatch.setattr(
+        FrameDropout, "kept", lambda x, like: seeds.append(x._seed) or kept(x, like)
+    )
     make_project(here, clips=2, options={"encoder_dropout": 0.25, "encoder_num_blocks": 2})
     training = Training()
     program = training.updater.program

@@ -3,11 +3,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hvd_rasa.errors import HvdRasaError
-from hvd_rasa.frameworks.asr.data.manifest import BadClip, Entry, read_manifest
+from hvd_rasa.frameworks.asr.data.manifest import BadClip, ManifestEntry, read_manifest
 
 HEADER = "PATH\tDURATION\tTRANSCRIPT\n"
 BODY = 'clips/é 1.wav\t1.50\tcafé au lait\n2.flac\t2\tsay "no" twice\n'
-ENTRIES = [Entry("clips/é 1.wav", 1.5, "café au lait"), Entry("2.flac", 2, 'say "no" twice')]
+ENTRIES = [
+    ManifestEntry("clips/é 1.wav", 1.5, "café au lait"),
+    ManifestEntry("2.flac", 2, 'say "no" twice'),
+]
 CLEAN = HEADER + BODY
 
 

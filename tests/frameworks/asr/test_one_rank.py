@@ -19,8 +19,8 @@ from examples.speech.make_clips import WORDS
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.frameworks.asr.command import import_framework
 from hvd_rasa.frameworks.asr.data.audio import decode_file
-from hvd_rasa.frameworks.asr.fit.adam import fuse_adam
-from hvd_rasa.frameworks.asr.fit.validation import Validation
+from hvd_rasa.frameworks.asr.fit.epochs import Validation
+from hvd_rasa.frameworks.asr.fit.updater import fuse_adam
 from hvd_rasa.frameworks.asr.flags import read_flags, read_save_flags
 from hvd_rasa.frameworks.asr.project import load_pretrained, load_project
 from hvd_rasa.frameworks.asr.saving import save

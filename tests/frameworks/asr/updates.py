@@ -13,7 +13,7 @@ from hvd_rasa.cluster.job import current_job
 from hvd_rasa.cluster.ranks import world
 from hvd_rasa.frameworks.asr.data.cache import AudioCache
 from hvd_rasa.frameworks.asr.data.checks import load_corpora
-from hvd_rasa.frameworks.asr.fit.updater import Updater
+from hvd_rasa.frameworks.asr.fit.updater import SpeechUpdater
 from hvd_rasa.frameworks.asr.flags import read_flags
 from hvd_rasa.frameworks.asr.project import load_project
 from hvd_rasa.frameworks.asr.step.probe import Probe
@@ -48,7 +48,7 @@ class Training:
         static = shapes * self.project.flags.jit_compile
         sizes = (rows, hvd_rasa.size(), self.project.batch_size, self.project.ga_steps, 1, static)
         self.plan = BucketPlan(self.corpus.sizes, lambda x, _: np.ones_like(x), *sizes)
-        self.updater = Updater(self.project, self.corpus, self.plan)
+        self.updater = SpeechUpdater(self.project, self.corpus, self.plan)
         hvd_rasa.broadcast(self.model)
 
     def steps(self):

@@ -6,13 +6,13 @@ import pytest
 from lingvo import compat, tasks
 from lingvo.tasks import lm
 
-from hvd_rasa.cluster.devices import Device
+from hvd_rasa.cluster.devices.allotment import Device
 from hvd_rasa.errors import HvdRasaError
-from hvd_rasa.frameworks.lingvo.flags import Flags
+from hvd_rasa.frameworks.lingvo.flags import TrainerFlags
 from hvd_rasa.frameworks.lingvo.task import load_params
 from tests.ranks import CHECKOUT
 
-FLAGS = Flags("lm.small.SmallGPipeLm", "logs")
+FLAGS = TrainerFlags("lm.small.SmallGPipeLm", "logs")
 
 
 @pytest.mark.parametrize(
@@ -77,7 +77,7 @@ def checkout(tmp_path, monkeypatch):
 @pytest.mark.parametrize("task", ["lm", "own"])
 def test_params_come_from_the_checkout_and_can_be_overridden(checkout, task):
     changes = "train.max_steps:7;input.file_pattern:text:a/b*"
-    params = load_params(Flags(f"{task}.small.SmallGPipeLm", "logs", checkout, changes))
+    params = load_params(TrainerFlags(f"{task}.small.SmallGPipeLm", "logs", checkout, changes))
     assert (params.train.max_steps, params.input.file_pattern) == (7, "text:a/b*")
 
 

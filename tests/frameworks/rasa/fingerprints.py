@@ -10,8 +10,8 @@ from rasa.engine.storage.resource import Resource
 from rasa.shared.utils.io import deep_container_fingerprint
 
 from hvd_rasa.frameworks.rasa.cache.keys import Keys
+from hvd_rasa.frameworks.rasa.commands.patches import training_patches
 from hvd_rasa.frameworks.rasa.graph.runner import on_this_rank
-from hvd_rasa.frameworks.rasa.patches import training_patches
 from hvd_rasa.util.patching import Patch, install
 
 found = {}

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import rasa.model_training
 
-from hvd_rasa.frameworks.rasa.patches import training_patches
+from hvd_rasa.frameworks.rasa.commands.patches import training_patches
 from hvd_rasa.util.patching import installed
 
 

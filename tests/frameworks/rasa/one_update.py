@@ -25,8 +25,8 @@ from rasa.utils.tensorflow.transformer import MultiHeadAttention
 
 from benchmarks.rasa_fits import fits_in
 from hvd_rasa.batching.plan import Footprint, MicroBatcher
-from hvd_rasa.cluster.failure import describe
-from hvd_rasa.cluster.group import Group
+from hvd_rasa.cluster.collectives.group import Group
+from hvd_rasa.cluster.control.failure import describe
 from hvd_rasa.frameworks.rasa.engines import written_model
 from hvd_rasa.frameworks.rasa.engines.figures import add_to, logs_of
 from hvd_rasa.frameworks.rasa.engines.own_model import Swaps

@@ -14,7 +14,7 @@ from rasa.shared.data import TrainingType
 from tarsafe import TarSafeException
 
 from hvd_rasa.cluster.installation import version_of
-from hvd_rasa.frameworks.rasa.archive import patches, write_archive
+from hvd_rasa.frameworks.rasa.graph.archive import patches, write_archive
 from hvd_rasa.util.patching import installed
 
 FILES = {"weights": os.urandom(3_500_000), "words": b"a word, " * 500_000, "empty": b""}

@@ -12,7 +12,7 @@ from rasa.utils.tensorflow import layers_utils
 
 from benchmarks.rasa_fits import engine_of, fits_in
 from hvd_rasa.batching.plan import Footprint, MicroBatcher
-from hvd_rasa.cluster.group import Group
+from hvd_rasa.cluster.collectives.group import Group
 from hvd_rasa.frameworks.rasa.engines.figures import logs_of
 from hvd_rasa.frameworks.rasa.engines.written_model import WrittenModel
 from hvd_rasa.frameworks.rasa.fit.epochs import engine_for

@@ -4,7 +4,7 @@ from keras.engine.data_adapter import DataHandler
 from rasa.utils.tensorflow.data_generator import RasaBatchDataGenerator
 from rasa.utils.tensorflow.model_data import FeatureArray, RasaModelData
 
-from hvd_rasa.frameworks.rasa.patches import training_patches
+from hvd_rasa.frameworks.rasa.commands.patches import training_patches
 from hvd_rasa.util.patching import installed
 
 

@@ -9,8 +9,8 @@ from rasa.core.agent import Agent
 from rasa.engine.exceptions import GraphComponentException
 
 from hvd_rasa.errors import HvdRasaError
+from hvd_rasa.frameworks.rasa.commands.training import readable
 from hvd_rasa.frameworks.rasa.graph.runner import on_this_rank
-from hvd_rasa.frameworks.rasa.training import readable
 from tests.frameworks.rasa.in_process import text_in, train_here
 from tests.frameworks.rasa.projects import (
     add_examples,

@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 
 from benchmarks.rasa_fits import engine_of, fits_in
-from hvd_rasa.data_parallel.synchroniser import synchroniser_of
+from hvd_rasa.data_parallel.update.synchroniser import synchroniser_of
 from hvd_rasa.frameworks.rasa.models.inputs import Step
 from tests.cuda import stand_in
 from tests.frameworks.rasa.projects import diet, make_project, selector, ted, train

@@ -55,7 +55,7 @@ def test_cross_validation_spreads_its_folds(tmp_path):
 # Other ranks are asked to help at once, and rank 0 is slow enough for them to come in time.
 EAGER_FOR_HELP = """
 import sys, time
-from hvd_rasa.frameworks.rasa.command import run_command
+from hvd_rasa.frameworks.rasa.commands.command import run_command
 
 def around(main):
     from hvd_rasa.cluster import work_stealing

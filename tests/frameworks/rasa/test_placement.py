@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from hvd_rasa.batching.placement import place, seconds_of
 from hvd_rasa.batching.plan import Footprint
-from hvd_rasa.cluster.devices import Device
+from hvd_rasa.cluster.devices.allotment import Device
 from hvd_rasa.frameworks.rasa.fit.estimates import Estimates
-from hvd_rasa.frameworks.rasa.fit.task import Fit, Options, Task
+from hvd_rasa.frameworks.rasa.fit.task import EngineOptions, Fit, Task
 from hvd_rasa.frameworks.rasa.graph import placement
 from hvd_rasa.settings import Settings
 from hvd_rasa.util.patching import replaced
@@ -29,7 +29,7 @@ def default_settings():
 
 
 def fit_of(estimates, on_gpu=True, is_movable=True):
-    options = Options("xla" if on_gpu else "native", on_gpu, False, False)
+    options = EngineOptions("xla" if on_gpu else "native", on_gpu, False, False)
     given = {"options": options, "estimates": estimates, "epochs": 100, "adam": is_movable or None}
     task = Task(**{x.name: given.get(x.name) for x in fields(Task)})
     return Fit(task, object, SimpleNamespace(trainable_variables=[]), [], [])

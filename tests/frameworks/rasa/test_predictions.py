@@ -8,7 +8,7 @@ from rasa.shared.core.trackers import DialogueStateTracker
 from rasa.shared.importers.importer import TrainingDataImporter
 from rasa.utils.tensorflow.models import RasaModel
 
-from hvd_rasa.frameworks.rasa import patches
+from hvd_rasa.frameworks.rasa.commands import patches
 from hvd_rasa.frameworks.rasa.preparation import loading
 from hvd_rasa.kernels import compiler
 from hvd_rasa.util.patching import Patch, installed

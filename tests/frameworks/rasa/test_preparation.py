@@ -26,7 +26,7 @@ from rasa.shared.nlu.training_data.training_data import TrainingData
 from rasa.shared.utils import io
 from rasa.shared.utils.validation import YamlValidationException
 
-from hvd_rasa.frameworks.rasa.patches import training_patches
+from hvd_rasa.frameworks.rasa.commands.patches import training_patches
 from hvd_rasa.frameworks.rasa.preparation import ordering, stories
 from hvd_rasa.util.patching import installed
 from tests.frameworks.rasa.projects import add_examples, make_project

@@ -23,7 +23,7 @@ FILLER = [f"entry {number}" for number in range(100)]
 def test_a_lookup_table_matches_where_its_expression_does(entries, others, whole, ignore_case):
     pattern = _generate_lookup_regex({"elements": [*entries, *FILLER]}, whole)
     text, flags = " ".join([*others, "".join(entries), "Entry 10"]), re.IGNORECASE * ignore_case
-    found = lookup_tables.Table.of(pattern).finditer(text, flags)
+    found = lookup_tables.LookupTable.of(pattern).finditer(text, flags)
     assert [x.span() for x in found] == [x.span() for x in re.finditer(pattern, text, flags)]
 
 
@@ -34,7 +34,7 @@ def test_letters_that_re_takes_to_be_equal_fold_alike():
 
 @pytest.mark.parametrize("entry", ["a+", r"\d", "(a|b)", "[ab]", ""])
 def test_a_users_own_expression_is_no_table(entry):
-    assert lookup_tables.Table.of(f"({'|'.join([*map(re.escape, FILLER), entry])})") is None
+    assert lookup_tables.LookupTable.of(f"({'|'.join([*map(re.escape, FILLER), entry])})") is None
 
 
 def some_of(**choices):

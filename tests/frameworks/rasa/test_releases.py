@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 
-from hvd_rasa.frameworks.rasa import snapshot_service
+from hvd_rasa.frameworks.rasa.fit import snapshot_service
 from hvd_rasa.frameworks.rasa.fit.resume import with_snapshots
 from hvd_rasa.frameworks.rasa.graph.runner import on_this_rank
 from hvd_rasa.snapshots.archive import Archive

@@ -3,7 +3,7 @@ import pytest
 from rasa.utils.tensorflow.data_generator import RasaBatchDataGenerator
 from rasa.utils.tensorflow.model_data import FeatureArray, RasaModelData
 
-from hvd_rasa.frameworks.rasa.data.sampler import BatchSampler
+from hvd_rasa.frameworks.rasa.data.dataset import BatchSampler
 from hvd_rasa.frameworks.rasa.fit.epochs import rate_scales
 
 

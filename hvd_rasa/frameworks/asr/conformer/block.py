@@ -14,7 +14,7 @@ from tensorflow_asr.models.layers.convolution import DepthwiseConv1D
 
 from hvd_rasa.frameworks.asr.conformer import layers
 from hvd_rasa.frameworks.asr.conformer.attention import Context, attend
-from hvd_rasa.frameworks.asr.conformer.layers import Dropout, Moments, Norm, Pair
+from hvd_rasa.frameworks.asr.conformer.layers import FrameDropout, FrameNorm, Moments, Pair
 
 Weights = Mapping[str, Pair]
 DRAWS = 8  # More than either half makes.
@@ -39,7 +39,7 @@ class Blocks:
         blocks = encoder.conformer_blocks
         self._first, self._xla = blocks[0], xla
         self._variables = [_variables_of(block, encoder) for block in blocks]
-        self._norms = [Norm(block.convm.dw_norm) for block in blocks]
+        self._norms = [FrameNorm(block.convm.dw_norm) for block in blocks]
         traced = tf.function(autograph=False, jit_compile=xla)
         self._halves = traced(self._to_norm), traced(self._from_norm)
 
@@ -66,7 +66,7 @@ class Blocks:
         seed: tf.Tensor,
         rate: float,
     ) -> tuple[tf.Tensor, tf.Tensor, Moments | None]:
-        block, dropout = self._first, Dropout(rate, seed, self._xla)
+        block, dropout = self._first, FrameDropout(rate, seed, self._xla)
         rows, weights = layers.finishing_gradients((rows, weights))
         rows += self._feed_forward(rows, weights, dropout)
         mixed = attend(self._normalised(rows, weights["attention norm"]), weights, context)
@@ -94,14 +94,14 @@ class Blocks:
         seed: tf.Tensor,
         rate: float,
     ) -> tf.Tensor:
-        block, dropout = self._first, Dropout(rate, seed, self._xla)
+        block, dropout = self._first, FrameDropout(rate, seed, self._xla)
         rows, weights = layers.finishing_gradients((rows, weights))
         active = layers.swish(self._norms[0].apply(convolved, norm))
         rows += dropout.of_dense(active, weights["pointwise"], block.convm.residual._factor)
         rows += self._feed_forward(rows, weights, dropout)
         return self._normalised(rows, weights["last norm"])
 
-    def _feed_forward(self, rows: tf.Tensor, weights: Weights, dropout: Dropout) -> tf.Tensor:
+    def _feed_forward(self, rows: tf.Tensor, weights: Weights, dropout: FrameDropout) -> tf.Tensor:
         wide = layers.dense(self._normalised(rows, weights["norm"]), weights["widening"])
         active, factor = layers.swish(wide, dropout.kept(wide)), self._first.ffm1.residual._factor
         return dropout.of_dense(active, weights["narrowing"], factor, gain=dropout.scale)

@@ -12,7 +12,7 @@ from tensorflow_asr.models.layers.positional_encoding import compute_sinusoid_po
 
 from hvd_rasa.frameworks.asr.conformer.attention import Context, distances_for
 from hvd_rasa.frameworks.asr.conformer.block import DRAWS, Blocks, is_standard
-from hvd_rasa.frameworks.asr.conformer.layers import Dropout, dense, masked
+from hvd_rasa.frameworks.asr.conformer.layers import FrameDropout, dense, masked
 from hvd_rasa.frameworks.asr.conformer.subsampling import Level, Subsampling, causal_subsampling
 from hvd_rasa.frameworks.asr.data.corpus import Batch
 from hvd_rasa.util.patching import replaced
@@ -78,7 +78,7 @@ class Encoder:
         self, features: tf.Tensor, frames: Frames, key: tf.Tensor, training: bool
     ) -> tf.Tensor:
         seed = key + [1, 0]  # The model's other draws count up from `key`.
-        dropout = Dropout(self._stock.do.rate if training else 0.0, seed, xla=False)
+        dropout = FrameDropout(self._stock.do.rate if training else 0.0, seed, xla=False)
         weights = [tf.convert_to_tensor(weight) * dropout.scale for weight in self._linear]
         rows = dense(self._subsampling(features, frames.levels, training), weights)
         rows = tf.gather(rows, tf.reshape(frames.places, [-1]))

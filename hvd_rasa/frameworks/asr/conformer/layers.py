@@ -7,7 +7,7 @@ from typing import Callable, NamedTuple, Sequence, TypeVar
 import keras
 import tensorflow as tf
 
-from hvd_rasa.data_parallel import hashed_draws
+from hvd_rasa.data_parallel import randomness
 from hvd_rasa.data_parallel.batch_norm import whole_batch_moments
 
 Backward = Callable[..., object]
@@ -22,7 +22,7 @@ class Moments(NamedTuple):
     spread: tf.Tensor  # The sum of squares about the mean.
 
 
-class Dropout:
+class FrameDropout:
     """Each draw has 16 bits, so the rate is rounded to a multiple of 1/65,536."""
 
     def __init__(self, rate: float, seed: tf.Tensor, xla: bool) -> None:
@@ -36,7 +36,7 @@ class Dropout:
             return None
         seed, self._seed = self._seed, self._seed + [0, 1]
         if self._xla:
-            draws = hashed_draws.uniform(tf.shape(like), seed)
+            draws = randomness.hashed_uniform(tf.shape(like), seed)
             return draws >= self._dropped / _LEVELS
         size, (key, stream) = tf.size(like), (seed[:1], seed * [0, 1])
         words = tf.raw_ops.StatelessRandomUniformFullIntV2(
@@ -173,7 +173,7 @@ def depthwise(values: tf.Tensor, kernel: tf.Tensor, before: int, xla: bool) -> t
     return forward(values, tf.reshape(kernel, [taps, channels]))
 
 
-class Norm:
+class FrameNorm:
     """Stock's batch or layer norm, split so that the allreduce falls between compiled parts."""
 
     def __init__(self, layer: keras.layers.BatchNormalization | keras.layers.LayerNormalization):

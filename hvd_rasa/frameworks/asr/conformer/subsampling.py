@@ -17,10 +17,11 @@ from tensorflow_asr.models.base_model import BaseModel
 from tensorflow_asr.models.layers.feature_extraction import FeatureExtraction
 from tensorflow_asr.models.layers.subsampling import Conv2dSubsampling
 
+from hvd_rasa.compat.layers import layers_of
 from hvd_rasa.frameworks.asr.conformer.layers import (
     Backward,
+    FrameNorm,
     Moments,
-    Norm,
     Pair,
     dense,
     moments,
@@ -29,7 +30,6 @@ from hvd_rasa.frameworks.asr.conformer.layers import (
 from hvd_rasa.frameworks.asr.data.corpus import Batch
 from hvd_rasa.frameworks.asr.step.front_end import first_silent_frames, has_stock_front_end
 from hvd_rasa.frameworks.asr.step.stock_parts import is_stock
-from hvd_rasa.keras_compat import layers_of
 from hvd_rasa.util.patching import Patch
 
 _PARTS = 8
@@ -42,7 +42,7 @@ class Level(NamedTuple):
     counts: np.ndarray  # How many frames of the padded batch each stands for.
 
 
-class Plan(NamedTuple):
+class FramePlan(NamedTuple):
     levels: Sequence[Level]
     places: np.ndarray  # For each clip and padded output frame, its row of the last level.
     lengths: np.ndarray
@@ -68,7 +68,7 @@ class Subsampling:
         features = self._front.get_nframes(samples + self._front.padding)
         return -(-features // self._layer.time_reduction_factor)
 
-    def plan(self, batch: Batch) -> Plan:
+    def plan(self, batch: Batch) -> FramePlan:
         front, present = self._front, batch.present
         length = front.get_nframes(int(batch.width) + front.padding)
         # A clip's features are constant from this frame on.
@@ -91,9 +91,9 @@ class Subsampling:
                 np.arange(length), settled[:, None]
             )
         lengths = -(-front.get_nframes(batch.audio_lengths) // self._layer.time_reduction_factor)
-        return Plan(levels, places, lengths.astype(np.int32))
+        return FramePlan(levels, places, lengths.astype(np.int32))
 
-    def standing_in(self, plan: Plan) -> Patch:
+    def standing_in(self, plan: FramePlan) -> Patch:
         def call(
             stock: Callable[..., object], inputs: Pair, training: bool = False, **streaming: object
         ) -> object:
@@ -117,7 +117,7 @@ class _Convolution:
         convolution, *norms, activation = layers
         self.kernel_size, self.strides = convolution.kernel_size, convolution.strides
         self._variables = convolution.kernel.value, convolution.bias.value
-        self._norm = Norm(norms[0]) if norms else None
+        self._norm = FrameNorm(norms[0]) if norms else None
         is_swish = activation.activation is keras.activations.silu
         self._activation = swish if is_swish else activation.activation
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hvd_rasa.cluster.group import Group
+from hvd_rasa.cluster.collectives.group import Group
 from hvd_rasa.errors import HvdRasaError
 
 _USUAL_LIMIT = 32 << 30

@@ -14,7 +14,7 @@ from hvd_rasa.cluster.job import current_job
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.frameworks.asr.data.cache import AudioCache
 from hvd_rasa.frameworks.asr.data.corpus import Clip, Corpus, Problem, manifest_items, read_clips
-from hvd_rasa.frameworks.asr.data.manifest import Entry, unquoted
+from hvd_rasa.frameworks.asr.data.manifest import ManifestEntry, unquoted
 from hvd_rasa.frameworks.asr.data.records import record_files
 from hvd_rasa.frameworks.asr.project import Project
 from hvd_rasa.frameworks.asr.step.probe import Probe
@@ -65,20 +65,22 @@ def load_corpora(project: Project, probe: Probe, cache: AudioCache) -> dict[str,
     return corpora
 
 
-def _records_for(dataset: DatasetConfig) -> tuple[list[str], list[Entry]]:
+def _records_for(dataset: DatasetConfig) -> tuple[list[str], list[ManifestEntry]]:
     """The record files to read, and what any manifests list. A collective.
 
     Records are a copy that nothing updates, so the manifests are read if their audio is there.
     """
     files, listed = record_files(dataset), []
     if any(tf.io.gfile.exists(os.path.expanduser(str(x))) for x in dataset.data_paths or ()):
-        listed = [item for _, item in manifest_items(dataset) if isinstance(item, Entry)]
+        listed = [item for _, item in manifest_items(dataset) if isinstance(item, ManifestEntry)]
     has_audio = any(os.path.exists(os.path.expanduser(entry.path)) for entry in listed)
     is_only_copy = all(current_job().world.allgather(bool(files) and not has_audio))
     return files if is_only_copy or not dataset.data_paths else [], listed
 
 
-def _require_as_listed(dataset: DatasetConfig, clips: Sequence[Clip], listed: list[Entry]) -> None:
+def _require_as_listed(
+    dataset: DatasetConfig, clips: Sequence[Clip], listed: list[ManifestEntry]
+) -> None:
     recorded, wanted = (Counter(unquoted(x.transcript) for x in each) for each in (clips, listed))
     if differences := (wanted - recorded) + (recorded - wanted):
         raise HvdRasaError(

@@ -21,12 +21,12 @@ from hvd_rasa.cluster.job import current_job
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.frameworks.asr.data import audio, records
 from hvd_rasa.frameworks.asr.data.cache import AudioCache, Slot
-from hvd_rasa.frameworks.asr.data.manifest import BadClip, Entry, read_manifest
+from hvd_rasa.frameworks.asr.data.manifest import BadClip, ManifestEntry, read_manifest
 from hvd_rasa.util.console import logger
 
 _SECONDS_BETWEEN_LINES = 10
 _MOST_NAMED = 20
-_Item = Union[Entry, records.Record, BadClip]
+_Item = Union[ManifestEntry, records.Record, BadClip]
 
 
 class Place(NamedTuple):
@@ -148,7 +148,7 @@ def _unknown(tokenizer: Tokenizer, transcript: str) -> str:
     return ", ".join(map(repr, unknown[:_MOST_NAMED])) + (", ..." if unknown[_MOST_NAMED:] else "")
 
 
-def manifest_items(dataset: DatasetConfig) -> Iterator[tuple[Place, Entry | BadClip]]:
+def manifest_items(dataset: DatasetConfig) -> Iterator[tuple[Place, ManifestEntry | BadClip]]:
     if not isinstance(dataset.data_paths, list):
         raise HvdRasaError(f"data_paths must be a list of files, not {dataset.data_paths!r}.")
     for number, name in enumerate(map(str, dataset.data_paths)):
@@ -171,7 +171,7 @@ def _in_records(dataset: DatasetConfig, files: Sequence[str]) -> Iterator[tuple[
 def _decoded(item: _Item, rate: int) -> tuple[str, np.ndarray, str]:
     if isinstance(item, BadClip):
         raise item
-    if not isinstance(item, Entry):
+    if not isinstance(item, ManifestEntry):
         return item[0], audio.decode_wav(item[1], rate), item[2]
     samples = audio.decode_file(item.path, rate)
     seconds = len(samples) / rate

@@ -19,13 +19,13 @@ class BadClip(Exception):
 
 
 @dataclass(frozen=True)
-class Entry:
+class ManifestEntry:
     path: str
     duration: float
     transcript: str
 
 
-def read_manifest(content: bytes, name: str) -> Iterator[tuple[int, Entry | BadClip]]:
+def read_manifest(content: bytes, name: str) -> Iterator[tuple[int, ManifestEntry | BadClip]]:
     """Each clip's line number, and what the line says or what is wrong with it."""
     wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     text = content.decode(*("utf-16", "replace") if wide else ("utf-8-sig", "surrogateescape"))
@@ -56,7 +56,7 @@ def _check_header(line: str, where: str) -> None:
         )
 
 
-def _entry(line: str) -> Entry:
+def _entry(line: str) -> ManifestEntry:
     if len(line) > LONGEST_LINE:
         raise BadClip(f"the line has {len(line):,} characters, and the limit is {LONGEST_LINE:,}")
     if re.search("[\0\udc80-\udcff]", line):
@@ -66,7 +66,7 @@ def _entry(line: str) -> Entry:
         raise BadClip(f"expected {', '.join(_COLUMNS)}, separated by tabs")
     if not 0 < _number(cells[1]) < math.inf:
         raise BadClip(f"the duration {cells[1][:40]!r} is not a positive number of seconds")
-    return Entry(cells[0], _number(cells[1]), "".join(cells[2:]))
+    return ManifestEntry(cells[0], _number(cells[1]), "".join(cells[2:]))
 
 
 def _cells(line: str) -> list[str]:

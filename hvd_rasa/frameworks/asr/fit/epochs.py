@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from typing import Iterator, Sequence
 
+import jiwer
 import numpy as np
+from tensorflow_asr.models.base_model import BaseModel
+from tensorflow_asr.tokenizers import Tokenizer
 
 from hvd_rasa.batching.buckets import BucketPlan, MicroBatch
 from hvd_rasa.cluster.ranks import world
@@ -13,18 +17,21 @@ from hvd_rasa.cluster.report import stopwatch
 from hvd_rasa.data_parallel.agreement.changes import state_of
 from hvd_rasa.data_parallel.batch_norm import average_moving_statistics
 from hvd_rasa.frameworks.asr.data.corpus import Corpus
-from hvd_rasa.frameworks.asr.fit.updater import Loss, Step, Updater
-from hvd_rasa.frameworks.asr.fit.validation import Validation
+from hvd_rasa.frameworks.asr.fit.updater import Loss, SpeechUpdater, Step
 from hvd_rasa.frameworks.asr.project import SEED, Callbacks, Project
+from hvd_rasa.frameworks.asr.step.program import SpeechPass
 from hvd_rasa.loop.epochs import Logs
 from hvd_rasa.loop.hooks import Hooks
+from hvd_rasa.util.console import logger
+
+_MEASURES = {"wer": jiwer.process_words, "cer": jiwer.process_characters}
 
 
-class Epochs:
+class SpeechTrainer:
     def __init__(
         self,
         project: Project,
-        updater: Updater,
+        updater: SpeechUpdater,
         corpora: dict[str, Corpus],
         plans: dict[str, BucketPlan],
     ) -> None:
@@ -111,3 +118,56 @@ def _collated(corpus: Corpus, steps: Sequence[Sequence[MicroBatch]]) -> Iterator
                 ready = coming.result()
             coming = pool.submit(collate, steps[number] if number < len(steps) else [])
             yield ready
+
+
+class Validation:
+    """The loss and the error rates on a rank's share of the clips, and their totals."""
+
+    def __init__(self, model: BaseModel, program: SpeechPass) -> None:
+        self._model, self._program = model, program
+        self.loss, self._errors = Loss(), Counter[str]()
+        self._cannot_decode = ""
+
+    def add(self, step: Step) -> None:
+        with stopwatch.phase("compute"):
+            for micro_batch, batch in step:
+                if not (clips := len(micro_batch.clips)):
+                    continue
+                mean = float(self._program.run(batch).loss)
+                self.loss = self.loss.plus(Loss(mean * clips, clips))
+                if self._cannot_decode:
+                    continue
+                try:
+                    tokens = self._program.decode(batch)
+                except Exception as error:  # A user's model need only be able to train.
+                    self._cannot_decode = f"{type(error).__name__}: {error}".splitlines()[0]
+                    if world().rank == 0:
+                        logger.warning(f"no error rates: decoding failed ({self._cannot_decode})")
+                else:
+                    self._errors += count_errors(self._model.tokenizer, batch.labels, tokens)
+
+    def finish(self) -> Logs:
+        """A collective. Returns all ranks' figures, and starts afresh."""
+        mine = self.loss, self._errors, self._cannot_decode
+        with stopwatch.phase("waiting"):
+            losses, errors, failures = zip(*world().allgather("validating", mine))
+        self.loss, self._errors = Loss(), Counter()
+        rates = {} if any(failures) else rates_of(sum(errors, Counter()))
+        return {"loss": Loss().plus(*losses).mean, **rates}
+
+
+def count_errors(tokenizer: Tokenizer, labels: np.ndarray, tokens: np.ndarray) -> Counter[str]:
+    """As in `tensorflow_asr test`, the truth is what the labels spell."""
+    truths, guesses = (tokenizer.detokenize(x).numpy() for x in (labels, tokens))
+    counts: Counter[str] = Counter()
+    for truth, guess in zip(truths, guesses):
+        for name, align in _MEASURES.items() if truth.strip() else ():
+            found = align(truth.decode(), guess.decode())
+            counts[name] += found.substitutions + found.deletions + found.insertions
+            counts[f"{name} length"] += found.hits + found.substitutions + found.deletions
+    return counts
+
+
+def rates_of(counts: Counter[str]) -> dict[str, float]:
+    lengths = {name: counts[f"{name} length"] for name in _MEASURES}
+    return {name: counts[name] / length for name, length in lengths.items() if length}

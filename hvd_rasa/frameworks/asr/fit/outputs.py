@@ -24,10 +24,10 @@ from tensorflow_asr.callbacks import ModelCheckpoint
 from tensorflow_asr.utils.file_util import clean_dir
 
 from hvd_rasa.callbacks.writers import atomic
+from hvd_rasa.compat.optimizers import inner_optimizer
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.frameworks.asr.project import Callbacks, Project
 from hvd_rasa.frameworks.asr.saving import write_model
-from hvd_rasa.keras_compat import inner_optimizer
 from hvd_rasa.util.patching import Patch, attach, install, installed, replaced
 
 _LOCK = ".hvd-rasa-training"
@@ -98,7 +98,7 @@ def _with_and_without_link(path: str) -> tuple[str, str]:
     return os.path.join(os.path.realpath(folder), name), os.path.realpath(path)
 
 
-class Outputs:
+class OutputFiles:
     def __init__(self, project: Project, callbacks: Callbacks, job: str) -> None:
         """`job` is a digest of all that decides the model."""
         self._project, self._model, self._job = project, project.model, job

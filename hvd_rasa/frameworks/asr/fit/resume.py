@@ -7,16 +7,17 @@ import os
 
 from hvd_rasa.cluster.job import current_job
 from hvd_rasa.cluster.ranks import world
+from hvd_rasa.compat.layers import layers_of
+from hvd_rasa.compat.optimizers import inner_optimizer
 from hvd_rasa.data_parallel.batch_norm import moving_statistics
-from hvd_rasa.data_parallel.synchroniser import synchronisers_of
+from hvd_rasa.data_parallel.update.synchroniser import synchronisers_of
 from hvd_rasa.data_parallel.user_code import describe_code, is_users
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.frameworks.asr.data.corpus import Corpus
-from hvd_rasa.frameworks.asr.fit.epochs import Epochs
-from hvd_rasa.frameworks.asr.fit.outputs import Outputs
+from hvd_rasa.frameworks.asr.fit.epochs import SpeechTrainer
+from hvd_rasa.frameworks.asr.fit.outputs import OutputFiles
 from hvd_rasa.frameworks.asr.fit.updater import Loss
 from hvd_rasa.frameworks.asr.project import Callbacks, Project
-from hvd_rasa.keras_compat import inner_optimizer, layers_of
 from hvd_rasa.snapshots.callback_state import callback_digests
 from hvd_rasa.snapshots.replica_state import ReplicaState
 from hvd_rasa.snapshots.store import Identity, Snapshot, Store, digest
@@ -25,7 +26,9 @@ _LEFT = "clips left"
 
 
 class SpeechState:
-    def __init__(self, project: Project, epochs: Epochs, outputs: Outputs | None) -> None:
+    def __init__(
+        self, project: Project, epochs: SpeechTrainer, outputs: OutputFiles | None
+    ) -> None:
         """Only rank 0 has `outputs`."""
         model, self._epochs = project.model, epochs
         replicated = [*model.weights, *synchronisers_of(model)[0].state()]

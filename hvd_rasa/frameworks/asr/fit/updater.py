@@ -6,28 +6,30 @@ import gc
 import math
 from typing import Iterable, NamedTuple, Sequence
 
+import keras
 import numpy as np
 import tensorflow as tf
 
-from hvd_rasa import keras_compat
 from hvd_rasa.batching.buckets import BucketPlan, MicroBatch
-from hvd_rasa.cluster.allocator import return_freed_memory
-from hvd_rasa.cluster.graph_calls import ordering_counter
+from hvd_rasa.cluster.collectives.graph_calls import ordering_counter
+from hvd_rasa.cluster.devices.allocator import return_freed_memory
 from hvd_rasa.cluster.job import current_job
 from hvd_rasa.cluster.ranks import world
 from hvd_rasa.cluster.report import stopwatch
+from hvd_rasa.compat.layers import tf_variable
+from hvd_rasa.compat.optimizers import UPDATE_ALL, adam_moments, inner_optimizer
 from hvd_rasa.data_parallel import batch_norm
-from hvd_rasa.data_parallel.distributed_optimizer import DistributedOptimizer
-from hvd_rasa.data_parallel.losses.weighting import micro_batch_weight
 from hvd_rasa.data_parallel.randomness import key_of
-from hvd_rasa.data_parallel.skips import SkippedUpdates
-from hvd_rasa.data_parallel.synchroniser import synchronisers_of
+from hvd_rasa.data_parallel.update.skips import SkippedUpdates
+from hvd_rasa.data_parallel.update.synchroniser import synchronisers_of
+from hvd_rasa.data_parallel.weighting import micro_batch_weight
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.frameworks.asr.data.corpus import Batch, Corpus
-from hvd_rasa.frameworks.asr.fit.adam import fuse_adam
 from hvd_rasa.frameworks.asr.fit.noise import GradientNoise, WeightNoise
 from hvd_rasa.frameworks.asr.project import SEED, Project, config_errors
-from hvd_rasa.frameworks.asr.step.program import Program
+from hvd_rasa.frameworks.asr.step.program import SpeechPass
+from hvd_rasa.keras_fit.public import DistributedOptimizer
+from hvd_rasa.util.patching import attach
 
 _MOST_NAMED = 10
 Step = Sequence[tuple[MicroBatch, Batch]]
@@ -45,13 +47,13 @@ class Loss(NamedTuple):
         return self.total / self.clips if self.clips else math.nan
 
 
-class Updater:
+class SpeechUpdater:
     def __init__(self, project: Project, corpus: Corpus, plan: BucketPlan) -> None:
         model, learning = project.model, project.config.learning_config
         self._model, self._corpus = model, corpus
         on_cpu = current_job().device.gpu is None
-        self.program = Program(model, training=True, xla=bool(plan.static_shapes), on_cpu=on_cpu)
-        self.evaluation = Program(model, training=False, xla=False, on_cpu=on_cpu)
+        self.program = SpeechPass(model, training=True, xla=bool(plan.static_shapes), on_cpu=on_cpu)
+        self.evaluation = SpeechPass(model, training=False, xla=False, on_cpu=on_cpu)
         noise = None
         if learning.gradn_config:
             with config_errors(
@@ -67,7 +69,7 @@ class Updater:
         micro_batch_weight()
         ordering_counter()
         self._has_updated = False
-        self._scales_loss = keras_compat.inner_optimizer(optimizer) is not optimizer
+        self._scales_loss = inner_optimizer(optimizer) is not optimizer
         with config_errors(project.flags.config_path, "learning_config.gwn_config"):
             self._weight_noise = WeightNoise(model, learning.gwn_config)
         self._statistics = [x.value for x in batch_norm.moving_statistics(model)]
@@ -157,3 +159,28 @@ class Updater:
 
 def _key(*position: int) -> np.ndarray:
     return key_of(SEED, world().rank, *position)
+
+
+def fuse_adam(optimizer: keras.optimizers.Optimizer, weights: Sequence[keras.Variable]) -> None:
+    """Keras's Adam by TensorFlow's fused kernel: one operation a variable, in place of thirty.
+
+    Other optimizers are left as they are. Clipping, decay and averaging stay Keras's.
+    """
+    adam = inner_optimizer(optimizer)
+    is_adam = type(adam) in (keras.optimizers.Adam, keras.optimizers.AdamW) and not adam.amsgrad
+    if not is_adam or any(weight.dtype != "float32" for weight in weights):
+        return
+
+    def update_all(
+        gradients: Sequence[tf.Tensor], variables: Sequence[keras.Variable], rate: tf.Tensor
+    ) -> None:
+        step = tf.cast(adam.iterations + 1, tf.float32)
+        given = {"lr": rate, "beta1": adam.beta_1, "beta2": adam.beta_2, "epsilon": adam.epsilon}
+        shared = {name: tf.cast(value, tf.float32) for name, value in given.items()}
+        shared.update(beta1_power=shared["beta1"] ** step, beta2_power=shared["beta2"] ** step)
+        for gradient, variable in zip(gradients, variables):
+            state = (variable, *adam_moments(adam, variable))
+            weight, first, second = (tf_variable(x).handle for x in state)
+            tf.raw_ops.ResourceApplyAdam(var=weight, m=first, v=second, grad=gradient, **shared)
+
+    attach(adam, UPDATE_ALL, update_all)

@@ -15,12 +15,13 @@ import numpy as np
 import tensorflow as tf
 from tensorflow_asr.schemas import PredictInput, TrainInput, TrainLabel, TrainOutput
 
+from hvd_rasa.compat.layers import WEIGHT_PENALTIES, layers_of
 from hvd_rasa.data_parallel.batch_norm import moving_statistics, normalising_locally
-from hvd_rasa.data_parallel.losses.weighting import micro_batch_weight
 from hvd_rasa.data_parallel.randomness import Draws, key_of
+from hvd_rasa.data_parallel.weighting import micro_batch_weight
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.frameworks.asr.conformer.encoder import Encoder, Frames, is_supported
-from hvd_rasa.frameworks.asr.conformer.subsampling import Plan, Subsampling, causal_subsampling
+from hvd_rasa.frameworks.asr.conformer.subsampling import FramePlan, Subsampling, causal_subsampling
 from hvd_rasa.frameworks.asr.data.corpus import Batch
 from hvd_rasa.frameworks.asr.step import front_end
 from hvd_rasa.frameworks.asr.step.convolutions import stand_in_for
@@ -29,7 +30,6 @@ from hvd_rasa.frameworks.asr.step.losses import clip_losses, penalties_of
 from hvd_rasa.frameworks.asr.step.recurrent import RECURRENT, recurring
 from hvd_rasa.frameworks.asr.step.repeated import KINDS, optimising_graphs, tracing_once
 from hvd_rasa.frameworks.asr.step.stock_parts import is_stock
-from hvd_rasa.keras_compat import WEIGHT_PENALTIES, layers_of
 from hvd_rasa.util.patching import installed, replaced
 
 _ANY_KEY = key_of(0)
@@ -39,10 +39,10 @@ class Inputs(NamedTuple):
     batch: Batch
     key: np.ndarray
     sound: front_end.Sound | None
-    frames: Frames | Plan | None
+    frames: Frames | FramePlan | None
 
 
-class Outcome(NamedTuple):
+class PassResult(NamedTuple):
     loss: tf.Tensor  # The mean over the clips that are present, with the regularisers.
     clip_losses: tf.Tensor
     gradient_is_finite: tf.Tensor = True
@@ -53,7 +53,7 @@ def can_compile(model: tf.keras.Model, ranks: int) -> bool:
     return is_supported(model) or ranks == 1 or not moving_statistics(model)
 
 
-class Program:
+class SpeechPass:
     def __init__(self, model: tf.keras.Model, training: bool, xla: bool, on_cpu: bool) -> None:
         self._model, self._training, self._xla, self._draws = model, training, xla, Draws()
         self._encoder = Encoder(model, xla) if is_supported(model) else None
@@ -72,10 +72,10 @@ class Program:
             and not model.feature_extraction.augmentations.signal_augmentations
             and not self.is_one_program
         )
-        self._traced: dict[object, Callable[[Inputs], Outcome]] = {}
+        self._traced: dict[object, Callable[[Inputs], PassResult]] = {}
         self._searches: dict[object, Callable[[Inputs], Any]] = {}
 
-    def run(self, batch: Batch, key: np.ndarray = _ANY_KEY) -> Outcome:
+    def run(self, batch: Batch, key: np.ndarray = _ANY_KEY) -> PassResult:
         inputs = self.inputs_for(batch, key)
         try:
             return self.function_for(inputs)(inputs)
@@ -112,7 +112,7 @@ class Program:
                 self._traced[shapes] = function.get_concrete_function(self._signature(inputs))
         return self._traced[shapes]
 
-    def step(self, inputs: Inputs) -> Outcome:
+    def step(self, inputs: Inputs) -> PassResult:
         if not self._training:
             return self._forward(inputs)
         model, present = self._model, inputs.batch.present
@@ -146,7 +146,7 @@ class Program:
         frames = static.frames and static.frames._replace(levels=loose.frames.levels)
         return static._replace(sound=loose.sound, frames=frames)
 
-    def _forward(self, given: Inputs) -> Outcome:
+    def _forward(self, given: Inputs) -> PassResult:
         model, batch, by_clip = self._model, given.batch, []
         audio = batch.audio[:, : batch.width] if self._xla and self._encoder else batch.audio
         previous = tf.pad(batch.labels, [[0, 0], [1, 0]])  # The blank is always label 0.
@@ -169,7 +169,7 @@ class Program:
             outputs = model(inputs, training=self._training)
             targets = TrainLabel(batch.labels, batch.label_lengths)
             loss = model.tfasr_compute_loss(inputs, targets, outputs, training=self._training)
-        return Outcome(loss, by_clip[0] if by_clip else tf.where(batch.present, loss, 0.0))
+        return PassResult(loss, by_clip[0] if by_clip else tf.where(batch.present, loss, 0.0))
 
     def _search(self, search: Callable[[Batch], Any], batch: Batch) -> Any:
         def run(given: Inputs) -> Any:
@@ -206,7 +206,7 @@ class Program:
         patches += tracing_once([x for x in self._layers if type(x) in KINDS])
         if inputs.sound:
             patches.append(front_end.skipping_silence(self._model.feature_extraction, inputs.sound))
-        if self._subsampling and isinstance(inputs.frames, Plan):
+        if self._subsampling and isinstance(inputs.frames, FramePlan):
             patches.append(self._subsampling.standing_in(inputs.frames))
         with installed(patches), contextlib.ExitStack() as stack:
             if self._encoder and isinstance(inputs.frames, Frames):

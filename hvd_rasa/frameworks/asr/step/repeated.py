@@ -13,7 +13,7 @@ import tensorflow as tf
 from tensorflow_asr.models.encoders import conformer, contextnet, transformer
 
 from hvd_rasa.cluster.job import current_job
-from hvd_rasa.keras_compat import layers_of
+from hvd_rasa.compat.layers import layers_of
 from hvd_rasa.util.patching import Patch, replaced
 
 # Their outputs depend on nothing but their arguments and their weights.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import keras
 
-from hvd_rasa.keras_compat import layers_of
+from hvd_rasa.compat.layers import layers_of
 
 
 def is_stock(layer: keras.Layer) -> bool:

@@ -20,14 +20,16 @@ import tensorflow as tf
 from rasa.utils.tensorflow.models import RasaModel
 
 from hvd_rasa.batching.plan import plan_step
-from hvd_rasa.cluster.allocator import keep_huge_blocks
-from hvd_rasa.cluster.backend import backend_for
-from hvd_rasa.cluster.group import Group
-from hvd_rasa.cluster.lockstep import Lockstep
+from hvd_rasa.cluster.collectives.backend import backend_for
+from hvd_rasa.cluster.collectives.group import Group
+from hvd_rasa.cluster.collectives.lockstep import Lockstep
+from hvd_rasa.cluster.devices.allocator import keep_huge_blocks
 from hvd_rasa.cluster.report import stopwatch
+from hvd_rasa.compat.layers import layers_of
+from hvd_rasa.compat.optimizers import adam_moments, build_optimizer
 from hvd_rasa.data_parallel.agreement.changes import assign_by_name, state_of, values_of
 from hvd_rasa.data_parallel.distributed_optimizer import DistributedOptimizer, undistribute
-from hvd_rasa.data_parallel.synchroniser import synchroniser_of
+from hvd_rasa.data_parallel.update.synchroniser import synchroniser_of
 from hvd_rasa.data_parallel.user_code import is_users
 from hvd_rasa.frameworks.rasa.data.dataset import Dataset
 from hvd_rasa.frameworks.rasa.engines.device_crf import Tagging, best_tags
@@ -38,7 +40,6 @@ from hvd_rasa.frameworks.rasa.engines.program import Call, Program, Traced
 from hvd_rasa.frameworks.rasa.engines.written_model import WrittenModel
 from hvd_rasa.frameworks.rasa.fit.task import Task
 from hvd_rasa.frameworks.rasa.models.inputs import Step
-from hvd_rasa.keras_compat import adam_moments, build_optimizer, layers_of
 
 _REPORT_EVERY = 64  # Steps between two looks at the device's count of skipped updates.
 _STEPS_IN_A_CALL = 5  # On one device. Three such calls lie between two steps that decode tags.

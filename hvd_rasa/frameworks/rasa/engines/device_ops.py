@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from hvd_rasa.frameworks.rasa.engines import device_crf
 from hvd_rasa.frameworks.rasa.engines.device_crf import Tagging
-from hvd_rasa.frameworks.rasa.engines.weights import Source, Weights
+from hvd_rasa.frameworks.rasa.engines.weights import Origin, Weights
 from hvd_rasa.frameworks.rasa.models.inputs import Queries, Sequences
 from hvd_rasa.frameworks.rasa.models.ops import (
     Attention,
@@ -56,7 +56,7 @@ class Entries(NamedTuple):
     values: tf.Tensor
 
 
-class Settings(NamedTuple):
+class TraceSettings(NamedTuple):
     training: bool
     is_compiled: bool
     on_gpu: bool
@@ -67,7 +67,7 @@ class Settings(NamedTuple):
 class DeviceOps:
     maths = MATHS
 
-    def __init__(self, weights: Weights, key: tf.Tensor, settings: Settings) -> None:
+    def __init__(self, weights: Weights, key: tf.Tensor, settings: TraceSettings) -> None:
         self._weights, self._key, self._settings = weights, tf.cast(key, tf.uint32), settings
         self._values: dict[Weight, tf.Tensor] = {}
         # For a table of which only some rows are differentiated: those, and where each row is.
@@ -173,7 +173,7 @@ class DeviceOps:
         within: Sequences,
         only: Queries | None,
     ) -> tf.Tensor:
-        heads, units, grid = layer.heads, queries.shape[1], Grid(within)
+        heads, units, grid = layer.heads, queries.shape[1], PaddedRows(within)
         depth, columns = units // heads, grid.columns
         keys, values = (grid.pad(half, heads) for half in tf.split(keys, 2, axis=1))
         if only:
@@ -212,7 +212,7 @@ class DeviceOps:
     def likelihood(
         self, layer: Crf, logits: tf.Tensor, tags: tf.Tensor, within: Sequences
     ) -> tf.Tensor:
-        grid = Grid(within)
+        grid = PaddedRows(within)
         padded = tf.squeeze(grid.pad(logits, 1), 1), take(tags, grid.rows), grid.rows >= 0
         return self.padded_likelihood(layer, *padded)[:, None]
 
@@ -271,7 +271,7 @@ class DeviceOps:
             return y - tf.negative(self.weight(bias))
         return tf.nn.bias_add(y, self.weight(bias))
 
-    def _masked(self, source: Source) -> tf.Tensor:
+    def _masked(self, source: Origin) -> tf.Tensor:
         """Stock overwrites a kernel with its masked self. Masking a copy masks the gradient too."""
         if source.mask is None:
             return source.variable
@@ -283,7 +283,7 @@ class DeviceOps:
         return values, lambda slopes: self.slopes.append((values, slopes))
 
 
-class Grid:
+class PaddedRows:
     """Moves rows between sequences that lie end to end, and ones that are padded alike.
 
     No row goes to two places, so each move's gradient is the other move, and not a scatter.

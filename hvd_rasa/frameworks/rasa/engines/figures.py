@@ -8,9 +8,9 @@ from typing import Any, Dict, Mapping, Sequence
 import numpy as np
 from rasa.utils.tensorflow.models import RasaModel
 
+from hvd_rasa.compat.version import keras
 from hvd_rasa.frameworks.rasa.models.losses import Figures
 from hvd_rasa.frameworks.rasa.models.ops import Array
-from hvd_rasa.keras_compat import keras
 
 # By name, a sum and what it is divided by. For a user's own metric, the values of its variables.
 Sums = Dict[str, np.ndarray]

@@ -24,20 +24,22 @@ import tensorflow as tf
 from rasa.utils.tensorflow.models import RasaModel
 
 from hvd_rasa.batching.plan import plan_step
-from hvd_rasa.cluster.group import Group
+from hvd_rasa.cluster.collectives.group import Group
+from hvd_rasa.cluster.collectives.lockstep import Lockstep
+from hvd_rasa.cluster.collectives.workers import Workers
 from hvd_rasa.cluster.job import current_job
-from hvd_rasa.cluster.lockstep import Lockstep
 from hvd_rasa.cluster.report import stopwatch
-from hvd_rasa.cluster.workers import Workers
+from hvd_rasa.compat.optimizers import adam_moments, build_optimizer
+from hvd_rasa.compat.version import keras
 from hvd_rasa.data_parallel.distributed_optimizer import DistributedOptimizer
-from hvd_rasa.data_parallel.sharded_update.shared_adam import (
+from hvd_rasa.data_parallel.update.shared_adam import (
     WIDTH,
     Product,
-    Rows,
     SharedAdam,
     SharedGradient,
+    WeightMatrix,
 )
-from hvd_rasa.data_parallel.synchroniser import synchroniser_of
+from hvd_rasa.data_parallel.update.synchroniser import synchroniser_of
 from hvd_rasa.frameworks.rasa.data.dataset import Dataset
 from hvd_rasa.frameworks.rasa.engines.figures import Sums, add_to, count_tags
 from hvd_rasa.frameworks.rasa.engines.native_ops import (
@@ -52,14 +54,13 @@ from hvd_rasa.frameworks.rasa.fit.task import Task
 from hvd_rasa.frameworks.rasa.models.inputs import Step, leaves
 from hvd_rasa.frameworks.rasa.models.losses import Encoded, Part, Term
 from hvd_rasa.frameworks.rasa.models.ops import Lookup, Weight
-from hvd_rasa.keras_compat import adam_moments, build_optimizer, keras
 from hvd_rasa.kernels.adam import flushing_denormals, is_finite, reorder
 from hvd_rasa.kernels.tiles import runs_of
 
 Batch = Any  # What the model's `pack` makes.
 
 
-class Layout:
+class WeightLayout:
     """Where each weight lies: in a table of its own, or in the vector of the dense weights."""
 
     def __init__(self, weights: Weights) -> None:
@@ -86,10 +87,10 @@ class Layout:
             start += size + -size % WIDTH
         self.order = np.concatenate(orders)
 
-    def rows(self) -> tuple[Rows, list[Rows]]:
-        def of(width: int, weights: Sequence[Weight], counts: Sequence[int]) -> Rows:
+    def rows(self) -> tuple[WeightMatrix, list[WeightMatrix]]:
+        def of(width: int, weights: Sequence[Weight], counts: Sequence[int]) -> WeightMatrix:
             l2 = np.repeat([x.l2 for x in weights], counts)
-            return Rows(width, l2, np.repeat([x.is_trainable for x in weights], counts))
+            return WeightMatrix(width, l2, np.repeat([x.is_trainable for x in weights], counts))
 
         counts = [math.ceil((span.stop - span.start) / WIDTH) for span in self.spans.values()]
         tables = [of(x.shape[1], [x], x.shape[:1]) for x in self.tables]
@@ -115,7 +116,9 @@ class NativeEngine:
         assert task.adam
         self._task, self._group, self._keras, settings = task, group, model, current_job().settings
         self._table = model and Weights(model)
-        self._layout: Layout = group.broadcast(self._table and Layout(self._table), root)
+        self._layout: WeightLayout = group.broadcast(
+            self._table and WeightLayout(self._table), root
+        )
         self._model, layout = self._layout.model, self._layout
         threads = task.estimates.threads(
             group.size, min(group.allgather(current_job().device.threads))

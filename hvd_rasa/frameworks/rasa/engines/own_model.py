@@ -21,24 +21,30 @@ from rasa.utils.tensorflow import layers, layers_utils
 from rasa.utils.tensorflow.models import RasaModel
 from rasa.utils.tensorflow.transformer import MultiHeadAttention, TransformerEncoder
 
-from hvd_rasa.data_parallel.layout import Layout
+from hvd_rasa.compat.version import keras
+from hvd_rasa.data_parallel.update.layout import Layout
 from hvd_rasa.frameworks.rasa import Stock
 from hvd_rasa.frameworks.rasa.data.dataset import Dataset
 from hvd_rasa.frameworks.rasa.engines.device_crf import best_tags
-from hvd_rasa.frameworks.rasa.engines.device_ops import DeviceOps, Settings, count_to, size_of, take
+from hvd_rasa.frameworks.rasa.engines.device_ops import (
+    DeviceOps,
+    TraceSettings,
+    count_to,
+    size_of,
+    take,
+)
 from hvd_rasa.frameworks.rasa.engines.program import Call, Exchange, Program, Traced
 from hvd_rasa.frameworks.rasa.engines.weights import Unfamiliar, Weights
 from hvd_rasa.frameworks.rasa.fit.task import Task
 from hvd_rasa.frameworks.rasa.models.inputs import Sequences, Step
 from hvd_rasa.frameworks.rasa.models.ops import Dropout
-from hvd_rasa.keras_compat import keras
 from hvd_rasa.util.patching import Patch, installed, replaced
 
 Pair = Tuple[tf.Tensor, tf.Tensor]
 _STRIDE = 4099  # Between the slots of two examples' tokens.
 
 
-class Share(NamedTuple):
+class Placing(NamedTuple):
     """Where a micro-batch lies in the whole batch."""
 
     sizes: Any  # The whole batch's examples and tokens.
@@ -72,7 +78,7 @@ class OwnModel:
     def arguments(data: Dataset, step: Step, own: np.ndarray) -> list[np.ndarray]:
         """A rank with no examples runs on the first, which has no place and no weight."""
         lengths, chosen = data.lengths[step.examples], own if len(own) else np.arange(1)
-        share = Share(
+        share = Placing(
             np.array([len(lengths), lengths.sum()], np.int32),
             np.array([step.key, len(own) / len(lengths)], np.float32),
             own if len(own) else np.array([-1]),
@@ -81,9 +87,9 @@ class OwnModel:
         return [*share, *data.examples.collate(step.examples[chosen], step.examples)]
 
     def _trace(self, training: bool, exchange: Exchange, arguments: Sequence[tf.Tensor]) -> Traced:
-        model, options, share = self._model, self._task.options, Share(*arguments[:4])
+        model, options, share = self._model, self._task.options, Placing(*arguments[:4])
         settings, weight = (
-            Settings(training, False, options.on_gpu, options.bfloat16),
+            TraceSettings(training, False, options.on_gpu, options.bfloat16),
             share.header[1],
         )
         swaps = Swaps(model, share, settings, self._is_noisy)
@@ -141,7 +147,9 @@ def _batch_loss(model: RasaModel, batch: tuple[tf.Tensor, ...]) -> tf.Tensor:
 
 
 class Swaps:
-    def __init__(self, model: RasaModel, share: Share, settings: Settings, is_noisy: bool) -> None:
+    def __init__(
+        self, model: RasaModel, share: Placing, settings: TraceSettings, is_noisy: bool
+    ) -> None:
         """Unless it `is_noisy`, there is no dropout, and no masked token becomes another."""
         self._model, self._share, self._is_noisy = model, share, is_noisy
         self._weights, self._uses = Weights(model), itertools.count(1 << 16)

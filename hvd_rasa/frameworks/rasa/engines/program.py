@@ -13,11 +13,11 @@ from typing import Any, Callable, Dict, Mapping, NamedTuple, Sequence
 import numpy as np
 import tensorflow as tf
 
+from hvd_rasa.compat.graphs import call_on_tensors, trace_once
 from hvd_rasa.data_parallel.randomness import unkeyed_draws
 from hvd_rasa.frameworks.rasa.engines.device_crf import Tagging
 from hvd_rasa.frameworks.rasa.engines.device_ops import Size, add_up, size_of, take
 from hvd_rasa.frameworks.rasa.engines.figures import Sums
-from hvd_rasa.keras_compat import call_on_tensors, trace_once
 from hvd_rasa.pipeline.engine.subgraphs import Cutter, Subgraph, ancestors, descendants
 
 Values = Dict[str, tf.Tensor]  # By the name that each has in the traced graph.

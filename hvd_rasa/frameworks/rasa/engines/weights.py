@@ -23,6 +23,7 @@ from rasa.utils.tensorflow.constants import LABEL, SENTENCE, SEQUENCE
 from rasa.utils.tensorflow.model_data import FeatureSignature
 from rasa.utils.tensorflow.models import RasaModel
 
+from hvd_rasa.compat.version import keras
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.frameworks.rasa.models import diet, ted
 from hvd_rasa.frameworks.rasa.models.layers import (
@@ -35,7 +36,6 @@ from hvd_rasa.frameworks.rasa.models.layers import (
 )
 from hvd_rasa.frameworks.rasa.models.losses import Margin, Similarity
 from hvd_rasa.frameworks.rasa.models.ops import Attention, Crf, Dense, Dropout, Norm, Table, Weight
-from hvd_rasa.keras_compat import keras
 
 STOCK_MODELS = (DIET, DIET2BOW, DIET2DIET, ted_policy.TED, IntentTED)
 Signature = Dict[str, List[FeatureSignature]]
@@ -45,7 +45,7 @@ class Unfamiliar(HvdRasaError):
     """The model has a layer that is not Rasa's own."""
 
 
-class Source(NamedTuple):
+class Origin(NamedTuple):
     variable: tf.Variable
     mask: tf.Variable | None
 
@@ -53,7 +53,7 @@ class Source(NamedTuple):
 class Weights:
     def __init__(self, model: RasaModel) -> None:
         # A weight is its variables side by side. Only the keys' and values' kernels are two.
-        self.sources: dict[Weight, list[Source]] = {}
+        self.sources: dict[Weight, list[Origin]] = {}
         self.tables: list[Weight] = []
         self.kernels: list[Weight] = []  # Of the other dense layers.
         self.embeddings: list[Weight] = []  # Those of them that feed a loss.
@@ -322,7 +322,7 @@ class Weights:
         l2 = float(regulariser.l2) if isinstance(regulariser, keras.regularizers.L2) else 0.0
         shape = shape or (*variables[0].shape[:-1], sum(x.shape[-1] for x in variables))
         weight = Weight(shape, l2, layer.trainable and variables[0].trainable)
-        self.sources[weight] = list(map(Source, variables, masks))
+        self.sources[weight] = list(map(Origin, variables, masks))
         return weight
 
     def _built(self, layer: Layer, width: int) -> Layer:

@@ -12,10 +12,10 @@ from rasa.utils.tensorflow.models import RasaModel
 
 from hvd_rasa.batching.plan import plan_step
 from hvd_rasa.cluster.report import stopwatch
-from hvd_rasa.data_parallel.compiled_update import Packed
-from hvd_rasa.data_parallel.layout import Layout
+from hvd_rasa.data_parallel.update.compiled import Packed
+from hvd_rasa.data_parallel.update.layout import Layout
 from hvd_rasa.frameworks.rasa.data.dataset import Dataset
-from hvd_rasa.frameworks.rasa.engines.device_ops import DeviceOps, Settings, take
+from hvd_rasa.frameworks.rasa.engines.device_ops import DeviceOps, TraceSettings, take
 from hvd_rasa.frameworks.rasa.engines.feed import Feed, ladder_sizes, room_for
 from hvd_rasa.frameworks.rasa.engines.program import Call, Exchange, Program, Traced
 from hvd_rasa.frameworks.rasa.engines.weights import Weights
@@ -167,7 +167,9 @@ class WrittenModel:
     ) -> Program:
         options = self._task.options
         stays_masked = self._task.adam is not None
-        settings = Settings(training, bool(fixed), options.on_gpu, options.bfloat16, stays_masked)
+        settings = TraceSettings(
+            training, bool(fixed), options.on_gpu, options.bfloat16, stays_masked
+        )
 
         def trace(exchange: Exchange, arguments: Sequence[tf.Tensor]) -> Traced:
             (terms, tables), (header, batch) = feed.unpack(

@@ -1,1 +1,1 @@
-"""Replaces Keras's `fit` for one Rasa model. To follow a step, start at `step_runner.py`."""
+"""Replaces Keras's `fit` for one Rasa model. To follow a step, start at `epochs.py`."""

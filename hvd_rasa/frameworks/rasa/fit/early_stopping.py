@@ -8,8 +8,8 @@ import numpy as np
 from rasa.utils.tensorflow.callback import RasaModelCheckpoint
 
 from hvd_rasa.cluster.job import current_job
+from hvd_rasa.compat.version import keras
 from hvd_rasa.frameworks.rasa.fit.task import Call
-from hvd_rasa.keras_compat import keras
 from hvd_rasa.util.console import counted, logger
 
 

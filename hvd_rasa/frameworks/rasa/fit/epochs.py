@@ -11,22 +11,21 @@ import numpy as np
 import tensorflow as tf
 from rasa.utils.tensorflow.models import RasaModel
 
-from hvd_rasa.cluster.failure import exit_is_failure
-from hvd_rasa.cluster.group import Group
+from hvd_rasa.cluster.collectives.group import Group
+from hvd_rasa.cluster.collectives.lockstep import Lockstep
+from hvd_rasa.cluster.control.failure import exit_is_failure
 from hvd_rasa.cluster.job import current_job
-from hvd_rasa.cluster.lockstep import Lockstep
 from hvd_rasa.cluster.report import stopwatch
-from hvd_rasa.data_parallel.agreement.drift import DriftGuard
-from hvd_rasa.frameworks.rasa import snapshot_service
+from hvd_rasa.compat.fitting import count_step
+from hvd_rasa.data_parallel.agreement.comparison import DriftGuard
 from hvd_rasa.frameworks.rasa.data.dataset import Dataset
 from hvd_rasa.frameworks.rasa.engines.device import DeviceEngine
 from hvd_rasa.frameworks.rasa.engines.figures import DECODE_EVERY, Sums, add_to, logs_of
-from hvd_rasa.frameworks.rasa.fit import resume
+from hvd_rasa.frameworks.rasa.fit import resume, snapshot_service
 from hvd_rasa.frameworks.rasa.fit.probe import untrained_variables
 from hvd_rasa.frameworks.rasa.fit.task import Callbacks, Task
 from hvd_rasa.frameworks.rasa.logs import training_progress
 from hvd_rasa.frameworks.rasa.models.inputs import Step
-from hvd_rasa.keras_compat import count_step
 from hvd_rasa.loop.epochs import EpochLoop, Logs
 from hvd_rasa.loop.hooks import Hooks
 from hvd_rasa.snapshots.checkpointer import Checkpointer, announce_resume

@@ -15,9 +15,9 @@ from rasa.utils.tensorflow.transformer import TransformerEncoder
 
 from hvd_rasa.batching.plan import Footprint
 from hvd_rasa.batching.ragged import SparseMatrices
+from hvd_rasa.compat.layers import layers_of
 from hvd_rasa.frameworks.rasa.data.dataset import Dataset, tokens_of
 from hvd_rasa.frameworks.rasa.data.examples import Examples, MatrixColumn
-from hvd_rasa.keras_compat import layers_of
 
 _FLOAT = 4
 # The floats of activations that are held for each token, as multiples of a layer's width.

@@ -14,19 +14,21 @@ import numpy as np
 import tensorflow as tf
 from rasa.utils.tensorflow.models import RasaModel
 
+from hvd_rasa.compat.graphs import trace_once
+from hvd_rasa.compat.layers import layers_of, penalty_count, weights_of
+from hvd_rasa.compat.version import keras
 from hvd_rasa.data_parallel.agreement.changes import assign_by_name, loose_variables, values_of
-from hvd_rasa.data_parallel.layout import Layout
-from hvd_rasa.frameworks.rasa.engines.device_ops import Settings
+from hvd_rasa.data_parallel.update.layout import Layout
+from hvd_rasa.frameworks.rasa.engines.device_ops import TraceSettings
 from hvd_rasa.frameworks.rasa.engines.own_model import (
     OwnModel,
-    Share,
+    Placing,
     Swaps,
     loss_with,
     signature_of,
 )
 from hvd_rasa.frameworks.rasa.fit.task import Task
 from hvd_rasa.frameworks.rasa.models.inputs import Step
-from hvd_rasa.keras_compat import keras, layers_of, penalty_count, trace_once, weights_of
 
 _EXAMPLES = 12
 _TOLERANCE = 2e-3
@@ -100,7 +102,7 @@ def _stock_gradients(
     def gradients(*arguments: tf.Tensor) -> list[tf.Tensor]:
         nonlocal adds_losses
         swaps = Swaps(
-            model, Share(*arguments[:4]), Settings(True, False, False, False), is_noisy=False
+            model, Placing(*arguments[:4]), TraceSettings(True, False, False, False), is_noisy=False
         )
         loss = loss_with(swaps.of_draws(), model, arguments[4:], training=True)
         adds_losses = len(model.losses) > sum(map(penalty_count, layers_of(model)))

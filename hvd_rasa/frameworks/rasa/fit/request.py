@@ -20,13 +20,13 @@ from rasa.utils.tensorflow.models import RasaModel
 from hvd_rasa.batching.plan import Footprint, MicroBatcher, outlier_length
 from hvd_rasa.cluster.job import current_job
 from hvd_rasa.cluster.report import stopwatch
+from hvd_rasa.compat.layers import layers_of
 from hvd_rasa.data_parallel.agreement.changes import has_batch_hook
 from hvd_rasa.data_parallel.options import AdamSettings
 from hvd_rasa.data_parallel.user_code import is_users
 from hvd_rasa.frameworks.rasa.data.attributes import dialogues_of, messages_of
-from hvd_rasa.frameworks.rasa.data.dataset import Dataset
+from hvd_rasa.frameworks.rasa.data.dataset import BatchSampler, Dataset
 from hvd_rasa.frameworks.rasa.data.examples import Examples
-from hvd_rasa.frameworks.rasa.data.sampler import BatchSampler
 from hvd_rasa.frameworks.rasa.engines.weights import STOCK_MODELS
 from hvd_rasa.frameworks.rasa.fit import probe
 from hvd_rasa.frameworks.rasa.fit.early_stopping import KeepBest
@@ -34,14 +34,13 @@ from hvd_rasa.frameworks.rasa.fit.estimates import estimate
 from hvd_rasa.frameworks.rasa.fit.outliers import describe_outliers
 from hvd_rasa.frameworks.rasa.fit.task import (
     Call,
+    EngineOptions,
     Fit,
-    Options,
     Recipe,
     Task,
     label_data_of,
     twin_of,
 )
-from hvd_rasa.keras_compat import layers_of
 from hvd_rasa.kernels import compiler
 from hvd_rasa.util.console import logger
 
@@ -149,7 +148,9 @@ def _outline(model: RasaModel) -> list[str]:
     )
 
 
-def choose_engine(name: str, model: RasaModel, is_own_model: bool, has_plain_adam: bool) -> Options:
+def choose_engine(
+    name: str, model: RasaModel, is_own_model: bool, has_plain_adam: bool
+) -> EngineOptions:
     job = current_job()
     wanted, bfloat16 = job.settings.engine, job.settings.precision == "bfloat16"
     on_gpu = all(device.gpu is not None for device in job.devices)
@@ -168,7 +169,7 @@ def choose_engine(name: str, model: RasaModel, is_own_model: bool, has_plain_ada
         logger.info(line)
         stopwatch.slow_paths.append(line)
         engine = "graph"
-    return Options(engine, on_gpu, bfloat16, is_own_model)
+    return EngineOptions(engine, on_gpu, bfloat16, is_own_model)
 
 
 def _dataset(
@@ -176,7 +177,7 @@ def _dataset(
     generator: RasaBatchDataGenerator,
     labels: Examples,
     scale: int,
-    options: Options,
+    options: EngineOptions,
 ) -> Dataset:
     is_diet, inputs = isinstance(model, DIET), None
     examples = Examples(
@@ -191,7 +192,7 @@ def _dataset(
     return Dataset(examples, BatchSampler(generator, model.random_seed, scale), inputs)
 
 
-def _batcher(options: Options, footprint: Footprint, lengths: np.ndarray) -> MicroBatcher:
+def _batcher(options: EngineOptions, footprint: Footprint, lengths: np.ndarray) -> MicroBatcher:
     """`lengths` are those of all examples."""
     job, engine = current_job(), options.engine
     budget = job.memory_budget if options.on_gpu else job.host_memory_budget

@@ -13,13 +13,14 @@ from rasa.utils.tensorflow.callback import RasaModelCheckpoint
 from rasa.utils.tensorflow.models import RasaModel
 
 from hvd_rasa.cluster.job import current_job
+from hvd_rasa.compat.layers import layers_of
+from hvd_rasa.compat.optimizers import build_optimizer, rate_variable
 from hvd_rasa.data_parallel.agreement.changes import assign_by_name, loose_variables, values_of
 from hvd_rasa.data_parallel.user_code import describe_code, is_users
-from hvd_rasa.frameworks.rasa import snapshot_service
 from hvd_rasa.frameworks.rasa.engines.figures import Sums, from_snapshot
 from hvd_rasa.frameworks.rasa.engines.weights import Weights
+from hvd_rasa.frameworks.rasa.fit import snapshot_service
 from hvd_rasa.frameworks.rasa.fit.task import Callbacks, Fit, Task
-from hvd_rasa.keras_compat import build_optimizer, layers_of, rate_variable
 from hvd_rasa.snapshots.callback_state import callback_digests
 from hvd_rasa.snapshots.store import Identity, Snapshot, digest
 

@@ -12,13 +12,14 @@ from rasa.utils.tensorflow.model_data import RasaModelData
 from rasa.utils.tensorflow.models import RasaModel
 
 from hvd_rasa.batching.plan import MicroBatcher
+from hvd_rasa.compat.layers import layers_of
+from hvd_rasa.compat.version import keras
 from hvd_rasa.data_parallel.options import AdamSettings
 from hvd_rasa.frameworks.rasa import Stock
 from hvd_rasa.frameworks.rasa.data.dataset import Dataset
 from hvd_rasa.frameworks.rasa.data.examples import Examples
 from hvd_rasa.frameworks.rasa.fit.estimates import Estimates
-from hvd_rasa.keras_compat import keras, layers_of
-from hvd_rasa.loop.progress import Share
+from hvd_rasa.loop.progress import JobPart
 from hvd_rasa.snapshots.store import Snapshot
 
 Call = Tuple[Tuple[object, ...], Dict[str, object]]  # Positional and keyword arguments.
@@ -72,7 +73,7 @@ class Recipe:
         return kind.from_config(dict(config))
 
 
-class Options(NamedTuple):
+class EngineOptions(NamedTuple):
     engine: str
     on_gpu: bool
     bfloat16: bool
@@ -83,7 +84,7 @@ class Options(NamedTuple):
 class Task:
     name: str
     recipe: Recipe
-    options: Options
+    options: EngineOptions
     training: Dataset
     validation: Dataset | None
     labels: Examples | None  # Those of one of Rasa's own models.
@@ -99,7 +100,7 @@ class Task:
     logs_each_step: bool
     saves: bool = False  # Whether snapshots are written.
     resume: Snapshot | None = None
-    share: Share = Share()
+    share: JobPart = JobPart()
 
 
 @dataclass(frozen=True)

@@ -20,10 +20,10 @@ from rasa.engine.runner.dask import DaskGraphRunner
 from rasa.engine.storage.resource import Resource
 from rasa.graph_components.providers.training_tracker_provider import TrainingTrackerProvider
 
+from hvd_rasa.cluster.control.remote_calls import rank0_server
 from hvd_rasa.cluster.job import current_job
-from hvd_rasa.cluster.rank0_server import rank0_server
-from hvd_rasa.frameworks.rasa import snapshot_service
 from hvd_rasa.frameworks.rasa.cache.keys import Entry, changed_reads
+from hvd_rasa.frameworks.rasa.fit import snapshot_service
 from hvd_rasa.snapshots.checkpointer import SECONDS
 from hvd_rasa.snapshots.store import digest
 from hvd_rasa.util.notices import supervisor

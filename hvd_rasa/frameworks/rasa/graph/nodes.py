@@ -24,7 +24,7 @@ from rasa.nlu.selectors.response_selector import ResponseSelector
 from rasa.shared.nlu.training_data.training_data import TrainingData
 from rasa.utils.tensorflow.models import RasaModel
 
-from hvd_rasa.cluster.failure import exit_is_failure
+from hvd_rasa.cluster.control.failure import exit_is_failure
 from hvd_rasa.cluster.report import stopwatch
 from hvd_rasa.frameworks.rasa.cache.entries import GraphCache
 from hvd_rasa.frameworks.rasa.cache.keys import Entry, Keys, digest_of
@@ -71,7 +71,7 @@ def pause_before_svm(
     return stock(classifier, threads, labels)
 
 
-def running() -> Node | None:
+def running() -> RunningNode | None:
     """The node of a training graph that this thread is in."""
     return getattr(_current, "node", None)
 
@@ -81,7 +81,7 @@ def with_stock_fit(stock: Callable[..., T], *args: object, **kwargs: object) -> 
     return _as_node(None, functools.partial(stock, *args, **kwargs))
 
 
-def _as_node(node: Node | None, function: Callable[[], T]) -> T:
+def _as_node(node: RunningNode | None, function: Callable[[], T]) -> T:
     before, _current.node = getattr(_current, "node", None), node
     try:
         return function()
@@ -89,7 +89,7 @@ def _as_node(node: Node | None, function: Callable[[], T]) -> T:
         _current.node = before
 
 
-class Node:
+class RunningNode:
     """A graph node that trains as soon as it calls `fit`, because others may need its output."""
 
     def __init__(self, run: GraphRun, name: str, inputs: Sequence[_Output]) -> None:
@@ -164,7 +164,7 @@ class Node:
         self.run.train([request])
 
 
-class _HeldNode(Node):
+class _HeldNode(RunningNode):
     def __init__(self, run: GraphRun, name: str, inputs: Sequence[_Output]) -> None:
         super().__init__(run, name, inputs)
         self._stops: queue.SimpleQueue[Work | _Output | BaseException] = queue.SimpleQueue()
@@ -250,21 +250,21 @@ class GraphRun:
         if self._kept.has_some:
             self._restore([name for name in self._in_order(targets) if name not in held])
         for name in self._in_order(targets):
-            node = self._make(_HeldNode if name in held else Node, name)
+            node = self._make(_HeldNode if name in held else RunningNode, name)
             if output := self._advance(node) if isinstance(node, _HeldNode) else node.compute():
                 self._known[name], entry = output[1], node.conclude(output[1])
                 if entry and name not in held:
                     self._kept.keep(entry, output[1], name in fed_to_models)
         return {name: self._known[name] for name in targets if name in self._known}
 
-    def _make(self, kind: type[Node], name: str) -> Node:
+    def _make(self, kind: type[RunningNode], name: str) -> RunningNode:
         needs = self.runner._graph_schema.nodes[name].needs.values()
         return kind(self, name, [(need, self._known[need]) for need in needs])
 
     def _restore(self, names: Sequence[str]) -> None:
         for name in names:
             if self.is_given(name):
-                node = self._make(Node, name)
+                node = self._make(RunningNode, name)
                 self._known[name] = node.compute()[1]
                 node.conclude(self._known[name])
             elif kept := self._kept.find(name, self.keys.key(name), self._known):

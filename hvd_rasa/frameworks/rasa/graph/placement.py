@@ -10,16 +10,16 @@ from typing import Iterator, Sequence
 import numpy as np
 
 from hvd_rasa.batching.placement import Model, Turn, free_at, place, seats_of, seconds_of
-from hvd_rasa.cluster.devices import Device, have_own_cards
-from hvd_rasa.cluster.group import Group
+from hvd_rasa.cluster.collectives.group import Group
+from hvd_rasa.cluster.collectives.shared_memory import share
+from hvd_rasa.cluster.control.work_stealing import claims, help_until_all_wait
+from hvd_rasa.cluster.devices.allotment import Device, have_own_cards
 from hvd_rasa.cluster.job import current_job
 from hvd_rasa.cluster.report import stopwatch
-from hvd_rasa.cluster.shared_memory import share
-from hvd_rasa.cluster.work_stealing import claims, help_until_all_wait
 from hvd_rasa.frameworks.rasa.fit.epochs import device_of, train
 from hvd_rasa.frameworks.rasa.fit.resume import make_variables, state_of, with_snapshots
 from hvd_rasa.frameworks.rasa.fit.task import Chore, Fit, Task, Work
-from hvd_rasa.loop.progress import Share
+from hvd_rasa.loop.progress import JobPart
 from hvd_rasa.util.console import counted, duration, logger
 
 _BESIDE_OTHERS = "beside others"
@@ -108,11 +108,11 @@ def reason_for(width: int, model: Model, limit: str) -> str:
     return reason and f", {reason}"
 
 
-def _shares(models: Sequence[Model], turns: Sequence[Turn]) -> dict[int, Share]:
+def _shares(models: Sequence[Model], turns: Sequence[Turn]) -> dict[int, JobPart]:
     shares, whole = {}, seconds_of(models, turns)
     for count, (model, team) in enumerate(turns, 1):
         own, end = models[model].seconds[len(team)], free_at(models, turns[:count])[team[0]]
-        shares[model] = Share(end - own, own, whole - end)
+        shares[model] = JobPart(end - own, own, whole - end)
     return shares
 
 

@@ -23,15 +23,16 @@ from rasa.engine.training.hooks import LoggingHook
 from rasa.graph_components.providers.training_tracker_provider import TrainingTrackerProvider
 from rasa.shared.importers.importer import TrainingDataImporter
 
-from hvd_rasa.cluster.group import Group
+from hvd_rasa.cluster.collectives.group import Group
+from hvd_rasa.cluster.control.remote_calls import order
+from hvd_rasa.cluster.control.work_stealing import Helper, Item, Result, map_with_help
 from hvd_rasa.cluster.job import current_job
-from hvd_rasa.cluster.remote_calls import order
 from hvd_rasa.cluster.report import stopwatch
-from hvd_rasa.cluster.work_stealing import Helper, Item, Result, map_with_help
-from hvd_rasa.frameworks.rasa import Stock, logs, snapshot_service
-from hvd_rasa.frameworks.rasa.archive import write_archive
+from hvd_rasa.frameworks.rasa import Stock, logs
 from hvd_rasa.frameworks.rasa.cache.entries import GraphCache
 from hvd_rasa.frameworks.rasa.cache.keys import Entry, Keys
+from hvd_rasa.frameworks.rasa.fit import snapshot_service
+from hvd_rasa.frameworks.rasa.graph.archive import write_archive
 from hvd_rasa.frameworks.rasa.graph.kept_outputs import read_files, storage_of, write_files
 from hvd_rasa.frameworks.rasa.graph.nodes import GraphRun, Train
 from hvd_rasa.frameworks.rasa.graph.placement import place_and_train

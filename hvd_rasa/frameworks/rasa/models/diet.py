@@ -86,7 +86,7 @@ class Guesses(NamedTuple):
     truth_slots: np.ndarray
 
 
-class Batch(NamedTuple):
+class DietBatch(NamedTuple):
     text: Text
     slots: np.ndarray
     labels: Words | Text | None
@@ -103,11 +103,11 @@ class Diet:
     taggers: list[Tagger]
     language_model: LanguageModel | None
 
-    def pack(self, data: Messages, step: Step, own: np.ndarray) -> Batch:
+    def pack(self, data: Messages, step: Step, own: np.ndarray) -> DietBatch:
         """`own` are the places in the whole batch of this micro-batch's examples."""
         count, texts = len(step.examples), Picks(data.text.items[step.examples], own)
         text = self.text.pack(data.text, texts, step)
-        batch = Batch(text, own, None, None, None, [], None)
+        batch = DietBatch(text, own, None, None, None, [], None)
         if self.classifier and data.labels:
             # A label is encoded apart for each example, as in stock, since dropout may differ.
             of_all = len(data.text.items) + np.arange(data.label_count)
@@ -131,7 +131,7 @@ class Diet:
             )
         return batch
 
-    def encode(self, ops: Ops, batch: Batch) -> Encoded:
+    def encode(self, ops: Ops, batch: DietBatch) -> Encoded:
         text, encoded = batch.text, {}
         inputs = self.text.inputs(ops, text)
         only = None if batch.tagged or batch.guesses else text.ends

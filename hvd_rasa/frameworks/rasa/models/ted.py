@@ -96,7 +96,7 @@ class Entities(NamedTuple):
     turn_rows: np.ndarray  # For each token, its turn among the Transformer's outputs.
 
 
-class Batch(NamedTuple):
+class TedBatch(NamedTuple):
     inputs: list[list[Present]]
     turns: Sequences
     latest: Queries | None
@@ -119,7 +119,7 @@ class Ted:
     has_label_sets: bool  # UnexpecTED's labels are all the intents that may come next.
     tagger: tuple[Dense, Crf] | None
 
-    def pack(self, data: Dialogues, step: Step, own: np.ndarray) -> Batch:
+    def pack(self, data: Dialogues, step: Step, own: np.ndarray) -> TedBatch:
         """`own` are the places in the whole batch of this micro-batch's dialogues."""
         whole, lengths = self._turns(data, step)
         sequences = Sequences.of(lengths, own)._replace(
@@ -133,7 +133,7 @@ class Ted:
         slots, count = (own, len(lengths)) if latest else (sequences.slots, len(whole))
         labels = Picks(np.arange(data.label_count), share_of_labels(data.label_count, step, own))
         of_labels = [each.pack(data.attributes, labels, step) for each in self.labels]
-        batch = Batch(inputs, sequences, latest, slots, of_labels, count + labels.own, None)
+        batch = TedBatch(inputs, sequences, latest, slots, of_labels, count + labels.own, None)
         if not self.tagger:
             return batch
 
@@ -147,7 +147,7 @@ class Ted:
         tags = data.tags[data.tag_spans.elements(tagged.chosen)]
         return batch._replace(entities=Entities(texts, tags, turn_rows))
 
-    def encode(self, ops: Ops, batch: Batch) -> Encoded:
+    def encode(self, ops: Ops, batch: TedBatch) -> Encoded:
         x, tokens = self.turns(ops, batch)
         labels = self.embed_labels(ops, batch.labels)
         encoded = {
@@ -162,7 +162,7 @@ class Ted:
             encoded[crf.name] = [(ops.likelihood(crf, logits, tags, texts.sequences), texts.slots)]
         return encoded
 
-    def turns(self, ops: Ops, batch: Batch) -> tuple[Tensor, Tensor]:
+    def turns(self, ops: Ops, batch: TedBatch) -> tuple[Tensor, Tensor]:
         """The output for each turn that has a label, and the tokens that the tagger reads."""
         groups = [_sum(ops, *each, bool(batch.entities)) for each in zip(self.inputs, batch.inputs)]
         x, (_, tokens) = ops.join([rows for rows, _ in groups]), groups[0]

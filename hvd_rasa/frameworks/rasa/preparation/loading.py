@@ -19,14 +19,15 @@ from rasa.utils.tensorflow.constants import FEATURIZERS
 from rasa.utils.tensorflow.model_data import RasaModelData
 from rasa.utils.tensorflow.models import RasaModel, TransformerRasaModel
 
+from hvd_rasa.compat.fitting import generator_adapter_class
 from hvd_rasa.data_parallel.user_code import is_users
-from hvd_rasa.frameworks.rasa import Stock, archive
+from hvd_rasa.frameworks.rasa import Stock
+from hvd_rasa.frameworks.rasa.engines import trains_with_kernels
 from hvd_rasa.frameworks.rasa.engines.weights import STOCK_MODELS, Weights
 from hvd_rasa.frameworks.rasa.fit.request import is_rasas_own
 from hvd_rasa.frameworks.rasa.fit.task import remember_arguments
+from hvd_rasa.frameworks.rasa.graph import archive
 from hvd_rasa.frameworks.rasa.graph.nodes import with_stock_fit
-from hvd_rasa.frameworks.rasa.training import trains_with_kernels
-from hvd_rasa.keras_compat import generator_adapter_class
 from hvd_rasa.kernels import compiler
 from hvd_rasa.util.patching import Patch, attach, installed, replaced
 

@@ -40,7 +40,7 @@ def _folded(text: str) -> str:
     return text.upper() if text.isascii() else "".join(map(_fold, text))
 
 
-class Table:
+class LookupTable:
     def __init__(self, entries: list[str], whole_words: bool) -> None:
         self._entries, self._whole_words = entries, whole_words
         self._numbers: dict[str, list[int]] = {}
@@ -50,14 +50,14 @@ class Table:
 
     @staticmethod
     @functools.lru_cache(maxsize=None)
-    def of(pattern: str) -> Table | None:
+    def of(pattern: str) -> LookupTable | None:
         """The table of which Rasa made `pattern`, or None for any other expression."""
         whole_words = pattern.startswith(r"(\b")
         inner = slice(2, -2) if whole_words else slice(None)
         entries = [_ESCAPE.sub(r"\1", each[inner]) for each in _ENTRY.findall(pattern[1:-1])]
         if len(entries) < _FEWEST_ENTRIES or _pattern(entries, whole_words) != pattern:
             return None
-        return Table(entries, whole_words)
+        return LookupTable(entries, whole_words)
 
     def finditer(self, text: str, flags: int) -> Iterator[re.Match[str]]:
         folded, starts = _folded(text), range(len(text) + 1)
@@ -77,7 +77,7 @@ def _without_compiling(stock: Callable[..., T], *args: object, **kwargs: object)
     """Stock compiles each pattern to see that it is valid, which a table's always is."""
 
     def check(pattern: str) -> object:
-        return Table.of(pattern) or re.compile(pattern)
+        return LookupTable.of(pattern) or re.compile(pattern)
 
     with replaced(pattern_utils, "re", SimpleNamespace(**{**vars(re), "compile": check})):
         return stock(*args, **kwargs)
@@ -85,7 +85,7 @@ def _without_compiling(stock: Callable[..., T], *args: object, **kwargs: object)
 
 def _with_narrowed_tables(stock: Callable[..., T], *args: object, **kwargs: object) -> T:
     def finditer(pattern: str, text: str, flags: int = 0) -> Iterator[re.Match[str]]:
-        table = Table.of(pattern)
+        table = LookupTable.of(pattern)
         return table.finditer(text, flags) if table else re.finditer(pattern, text, flags)
 
     with replaced(regex_featurizer, "re", SimpleNamespace(**{**vars(re), "finditer": finditer})):

@@ -15,9 +15,9 @@ from typing import Any, Callable, Iterator, Sequence
 from rasa.shared.importers.importer import TrainingDataImporter
 from rasa.shared.utils.io import read_yaml_file
 
-from hvd_rasa.cluster.comparison import require_alike
+from hvd_rasa.cluster.control.remote_calls import run_everywhere
+from hvd_rasa.cluster.installation import require_alike
 from hvd_rasa.cluster.job import current_job
-from hvd_rasa.cluster.remote_calls import run_everywhere
 from hvd_rasa.frameworks.rasa.graph.runner import leads_other_ranks
 from hvd_rasa.util.console import logger
 from hvd_rasa.util.patching import Patch

@@ -1,0 +1,1 @@
+"""How ranks exchange objects, tensors and memory."""

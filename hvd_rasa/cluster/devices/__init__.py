@@ -1,0 +1,1 @@
+"""A rank's cores, memory and GPU."""

@@ -1,0 +1,1 @@
+"""From micro-batches' gradients to new weights. `synchroniser.py` leads the other parts."""

@@ -1,0 +1,103 @@
+"""Tensor fusion: lays all gradients end to end, so that an update needs few allreduces."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Callable, Sequence
+
+import tensorflow as tf
+
+from hvd_rasa.compat.layers import tf_variable, variable_key, variable_name
+from hvd_rasa.errors import HvdRasaError
+
+BUCKET = 1 << 23  # Values. A smaller message would spend too much of its time in latency.
+_ALL = slice(None)
+
+
+class Layout:
+    def __init__(
+        self,
+        variables: Sequence[tf.Variable],
+        goes_apart: Callable[[tf.Variable], bool] = lambda variable: False,
+    ) -> None:
+        """A variable that `goes_apart` keeps its place in lists, but has no room in the vector."""
+        self.variables = list({variable_key(v): v for v in variables}.values())
+        self._places = {variable_key(v): place for place, v in enumerate(self.variables)}
+        dtypes = [tf_variable(variable).dtype for variable in self.variables]
+        for variable, dtype in zip(self.variables, dtypes):
+            if not dtype.is_floating:
+                raise HvdRasaError(f"{variable_name(variable)} is {dtype.name}, not a float.")
+        self.dtype = tf.float64 if tf.float64 in dtypes else tf.float32
+        self.apart = [place for place, v in enumerate(self.variables) if goes_apart(v)]
+        self._lengths = [
+            0 if place in self.apart else math.prod(variable.shape)
+            for place, variable in enumerate(self.variables)
+        ]
+
+    @property
+    def length(self) -> int:
+        return sum(self._lengths)
+
+    @functools.cached_property
+    def buckets(self) -> list[slice]:
+        """Runs of variables, each of which is reduced as soon as the backward pass has left it."""
+        ends, filled = [len(self.variables)], 0
+        for place in reversed(range(len(self.variables))):
+            if filled >= BUCKET and any(self._lengths[: place + 1]):
+                ends, filled = [place + 1, *ends], 0
+            filled += self._lengths[place]
+        return list(map(slice, [0, *ends], ends))
+
+    def in_buckets(self, vector: tf.Tensor) -> list[tf.Tensor]:
+        return tf.split(vector, [sum(self._lengths[bucket]) for bucket in self.buckets])
+
+    @property
+    def matrix_shapes(self) -> list[tuple[int, int]]:
+        """Each variable as rows along its last axis. A vector is one row."""
+        shapes = [[1, *variable.shape] for variable in self.variables]
+        return [(math.prod(shape[:-1]), shape[-1]) for shape in shapes]
+
+    def matrices(self, vector: tf.Tensor) -> list[tf.Tensor]:
+        return list(map(tf.reshape, tf.split(vector, self._lengths), self.matrix_shapes))
+
+    def arrange(
+        self, gradients: Sequence[tf.Tensor | None], variables: Sequence[tf.Variable]
+    ) -> list[tf.Tensor | None]:
+        """One gradient for each of our variables: dense unless it goes apart, or None."""
+        arranged: list[tf.Tensor | None] = [None] * len(self.variables)
+        for gradient, variable in zip(gradients, variables):
+            place = self._places.get(variable_key(variable))
+            if place is None:
+                raise HvdRasaError(
+                    f"The optimizer was not built for {variable_name(variable)}. Call "
+                    "optimizer.build(variables) with all of them first, or use a new optimizer."
+                )
+            if place in self.apart and arranged[place] is None:
+                arranged[place] = gradient
+            elif gradient is not None:
+                dense = tf.cast(tf.convert_to_tensor(gradient), self.dtype)
+                dense = tf.ensure_shape(dense, variable.shape)
+                if arranged[place] is not None:
+                    dense += tf.cast(tf.convert_to_tensor(arranged[place]), self.dtype)
+                arranged[place] = dense
+        return arranged
+
+    def join(self, arranged: Sequence[tf.Tensor | None], bucket: slice = _ALL) -> tf.Tensor:
+        parts = [
+            tf.reshape(part, [length])
+            if length and part is not None
+            else tf.zeros([length], self.dtype)
+            for part, length in zip(arranged[bucket], self._lengths[bucket])
+        ]
+        return tf.concat(parts, 0)
+
+    def split(self, vector: tf.Tensor) -> list[tf.Tensor]:
+        """The variables that go apart get an empty vector."""
+        parts = tf.split(vector, self._lengths)
+        return [
+            part
+            if place in self.apart
+            else tf.cast(tf.reshape(part, v.shape), tf_variable(v).dtype)
+            for place, (part, v) in enumerate(zip(parts, self.variables))
+        ]
