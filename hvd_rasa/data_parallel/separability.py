@@ -197,6 +197,11 @@ class Analysis:
                 kind, inputs = self._known.get(id(output), (None, []))
                 if kind and self._worst(inputs) is Kind.ROWS:
                     self._kinds[id(output)] = kind
+                if (
+                    _takes_apart(op, kinds)
+                    and self._worst([op.inputs[0].op.inputs[0]]) is Kind.ROWS
+                ):
+                    self._kinds[id(output)] = Kind.ROWS
 
     def _through_functions(self, op: tf.Operation, kinds: list[Kind]) -> list[Kind]:
         """For a call or a conditional, the kinds of its outputs. A loop's are not followed."""
@@ -220,6 +225,22 @@ class Analysis:
         if not (adds_up or id(op.inputs[0]) in self._exempt):
             is_opaque = Kind.UNKNOWN in kinds or max(kinds) <= Kind.SIZE
             self.effects = max(self.effects, Kind.UNKNOWN if is_opaque else Kind.MIXED)
+
+
+def _takes_apart(op: tf.Operation, kinds: list[Kind]) -> bool:
+    """Whether it drops a first axis that a transpose has just put before the examples.
+
+    That is how attention commonly takes its queries, keys and values from one product.
+    """
+    if op.type == "StridedSlice":
+        is_one_index = op.get_attr("shrink_axis_mask") == 1 and op.inputs[1].shape == [1]
+        drops_first = is_one_index and max(kinds[1:]) is Kind.FREE
+    else:
+        drops_first = op.type == "Unpack" and op.get_attr("axis") == 0
+    if not drops_first or op.inputs[0].op.type != "Transpose":
+        return False
+    order = tf.get_static_value(op.inputs[0].op.inputs[1])
+    return order is not None and list(order[1:2]) == [0]
 
 
 def _kind_of(op: tf.Operation, kinds: list[Kind], place: int) -> Kind:
