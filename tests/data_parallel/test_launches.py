@@ -40,6 +40,7 @@ def test_horovods_collectives_on_three_ranks(tmp_path):
         f"{GENERATED}[1]",
         "steps.py::test_an_eager_step[gan-2]",
         "collectives.py::test_results_and_gradients",
+        "horovod_scripts.py::test_a_long_allreduce_is_whole",
         "horovod_scripts.py::test_a_tape_script_gives_the_weights_of_one_process",
     ]
     timeline = tmp_path / "timeline.json"

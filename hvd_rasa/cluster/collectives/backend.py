@@ -29,6 +29,8 @@ from hvd_rasa.compat.graphs import horovod_sum
 from hvd_rasa.kernels.arrays import empty
 from hvd_rasa.util.console import logger
 
+_PIECE = 1 << 19  # Values.
+
 
 class Backend(abc.ABC):
     """The collectives. Their tensors are vectors, eager or in a graph."""
@@ -100,11 +102,16 @@ class MpiBackend(Backend):
     """Calls MPI on the step's own thread, without Horovod's negotiation and polling thread."""
 
     def allreduce(self, doing: str, *vectors: tf.Tensor) -> list[tf.Tensor]:
-        return self._call(doing, self.ranks.comm.Allreduce, vectors)
+        return self._call(doing, self._in_pieces, vectors)
 
     def _add_up(self, doing: str, array: np.ndarray) -> None:
         self.ranks.barrier(doing)
-        self.ranks.comm.Allreduce(array.copy(), array)
+        self._in_pieces(array.copy(), array)
+
+    def _in_pieces(self, mine: np.ndarray, total: np.ndarray) -> None:
+        """On a whole model at once, MPI's own buffers leave the cache, and it takes far longer."""
+        for at in range(0, len(mine), _PIECE):
+            self.ranks.comm.Allreduce(mine[at : at + _PIECE], total[at : at + _PIECE])
 
     def concatenate(self, doing: str, *tensors: tf.Tensor) -> list[tf.Tensor]:
         def exchange(*arrays: np.ndarray) -> list[np.ndarray]:

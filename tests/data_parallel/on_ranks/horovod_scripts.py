@@ -180,6 +180,12 @@ def test_a_metric_that_is_no_sum_is_averaged():
     assert history["largest"][-1] == pytest.approx(1 - 0.8**11, 1e-5)
 
 
+def test_a_long_allreduce_is_whole():
+    numbers = np.arange(1_234_567, dtype=np.int64)
+    total = hvd_rasa.allreduce(numbers + RANK, op=hvd_rasa.Sum)
+    np.testing.assert_array_equal(total, numbers * RANKS + sum(range(RANKS)))
+
+
 def test_horovods_other_names():
     hvd = hvd_rasa
     assert (hvd.is_initialized(), hvd.cross_rank(), hvd.cross_size()) == (True, 0, 1)
