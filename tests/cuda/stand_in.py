@@ -94,7 +94,9 @@ def _fetch(folder: Path, cuda: int) -> None:
     tensorflow = Path(importlib.util.find_spec("tensorflow").origin).parent  # type: ignore
     libraries = [tensorflow / f"libtensorflow_{part}.so.2" for part in ("cc", "framework")]
     grep = ["grep", "-ahoP", _FUNCTION, *libraries]
-    names = set(subprocess.check_output(grep, env={"LC_ALL": "C"}, text=True).split())
+    names = set(
+        subprocess.check_output(list(map(str, grep)), env={"LC_ALL": "C"}, text=True).split()
+    )
     lines = (f"__attribute__((weak)) int {name}(void) {{ return 0; }}\n" for name in sorted(names))
     (folder / "succeeding.c").write_text("".join(lines))
     subprocess.check_call(["cc", "-fPIC", "-c", "succeeding.c"], cwd=folder)
