@@ -72,7 +72,9 @@ def test_update_is_stocks(here, name, xla):
         for ((part, batch),) in training.steps()
     ]
     assert max(padding) > 4000  # Several output frames, for which one margin must stand.
-    training.check_against_stock(int(np.argmax(padding)))
+    # In this one case, stock's own gradient differs by 8e-5 from one process to another.
+    tolerance = 3e-4 if name == "looking ahead" else 1e-4
+    training.check_against_stock(int(np.argmax(padding)), tolerance)
     if not xla:
         training.check_decoding()
 

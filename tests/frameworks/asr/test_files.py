@@ -177,7 +177,7 @@ def test_a_resume_with_another_batch_trains_each_clip_once(here, monkeypatch):
         used.extend(clip for part, _ in step for clip in part.clips)
         return training.resume.Loss(1.0, 1)
 
-    monkeypatch.setattr(training.Updater, "update", update)
+    monkeypatch.setattr(training.SpeechUpdater, "update", update)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Checkpointer, "consider", stop_after_two)
         train("--bs", 2)

@@ -55,7 +55,7 @@ class Training:
         steps = self.plan.steps(self.plan.updates([0]), hvd_rasa.rank())
         return [[(part, self.corpus.collate(part)) for part in step] for step in steps]
 
-    def check_against_stock(self, step_number=0):
+    def check_against_stock(self, step_number=0, tolerance=1e-4):
         step = self.steps()[step_number]
         for momentum in self.model.optimizer.momentums:
             momentum.assign(tf.zeros(momentum.shape))
@@ -68,7 +68,7 @@ class Training:
         assert len({np.hstack([x.ravel() for x in y]).tobytes() for y in self._everyones()}) == 1
         if hvd_rasa.rank() == 0:
             stock, gradients, stock_loss = self._stock_step(before, batches)
-            assert_close(after, gradients)
+            assert_close(after, gradients, tolerance)
             assert_close(self.model.non_trainable_weights, stock.non_trainable_weights)
             assert np.isfinite(loss.mean)
             np.testing.assert_allclose(loss.mean, stock_loss, rtol=1e-4)
@@ -121,14 +121,14 @@ class Training:
         return model, list(map(sum, zip(*parts))), model.get_metrics_result()["loss"]
 
 
-def assert_close(ours, stocks):
-    """To 1e-4 of each tensor's size. A bias before batch norm has only rounding errors."""
+def assert_close(ours, stocks, tolerance=1e-4):
+    """Relative to each tensor's size. A bias before batch norm has only rounding errors."""
     # `max` drops a NaN, and assert_allclose takes two NaNs, or two infinities, to be equal.
     assert all(np.isfinite(x).all() for x in [*ours, *stocks]), "a tensor is not finite"
     overall = max((np.abs(x).max() for x in stocks), default=0)
     for number, (our, stock) in enumerate(zip(ours, stocks, strict=True)):
         size = np.abs(stock).max()
-        margin = 1e-4 * max(size, overall * 1e-2)
+        margin = tolerance * max(size, overall * 1e-2)
         if max(size, np.abs(our).max()) < 1e-5 * overall:
             continue  # Both are zero, to the rounding of a sum over all frames.
         np.testing.assert_allclose(our, stock, rtol=0, atol=margin, err_msg=f"tensor {number}")

@@ -119,8 +119,9 @@ class FusedJoint:
     def _backward(self, lattice: _Lattice, paths: Paths, upstream: tf.Tensor) -> list[tf.Tensor]:
         wanted, count = _real(lattice)
         if self._skips_unlikely:
-            # A NaN is kept, so that it reaches the gradient.
-            wanted &= ~(paths.by_blank + paths.by_label < _UNLIKELY)
+            # A NaN must reach the gradient. TensorFlow's optimiser would lose it from `~(a < b)`.
+            visits = paths.by_blank + paths.by_label
+            wanted &= (visits >= _UNLIKELY) | tf.math.is_nan(visits)
             count = tf.reduce_sum(tf.cast(wanted, tf.int32))
         nodes, _ = self._listed(wanted)
         taken = tf.stack([paths.by_blank, paths.by_label], -1) * upstream[:, None, None, None]
