@@ -14,6 +14,7 @@ import tensorflow as tf
 
 from hvd_rasa.compat.graphs import random_ops, stateless_random_ops, unconverted
 from hvd_rasa.compat.version import KERAS_3, keras
+from hvd_rasa.kernels.draws import FIRST, GOLDEN, SECOND
 from hvd_rasa.util.patching import Patch, installed
 
 Draw = Callable[..., tf.Tensor]
@@ -23,8 +24,6 @@ _STATELESS = {
     "truncated_normal": tf.raw_ops.StatelessTruncatedNormal,
 }
 _HIDDEN_STATE = ("Random", "TruncatedNormal", "ParameterizedTruncated", "Multinomial", "Rng")
-# The golden ratio in 32 bits, and the multipliers of MurmurHash3's finaliser.
-_GOLDEN, _FIRST, _SECOND = 0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35
 
 
 def key_of(*words: int) -> np.ndarray:
@@ -123,11 +122,11 @@ def hashed_uniform(shape: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
     takes kernels and memory of its own, and most of the time of a compilation.
     """
     key, use = tf.unstack(tf.cast(seed, tf.uint32))
-    offset = _mixed(key + use * _GOLDEN, key)
+    offset = _mixed(key + use * GOLDEN, key)
     rows, columns = tf.reduce_prod(shape[:-1]), tf.reduce_prod(shape[-1:])
     # The key comes in first, or TensorFlow would fold all the numbers into one large constant.
     starts = tf.cast(tf.range(rows) * columns, tf.uint32) + offset
-    bits = _mixed(starts[:, None] + tf.cast(tf.range(columns), tf.uint32), offset * _GOLDEN)
+    bits = _mixed(starts[:, None] + tf.cast(tf.range(columns), tf.uint32), offset * GOLDEN)
     top = tf.cast(tf.bitwise.right_shift(bits, 8), tf.int32)
     return tf.reshape(tf.cast(top, tf.float32) * 2.0**-24, shape)
 
@@ -136,4 +135,4 @@ def _mixed(bits: tf.Tensor, salt: tf.Tensor) -> tf.Tensor:
     def folded(x: tf.Tensor, shift: int) -> tf.Tensor:
         return tf.bitwise.bitwise_xor(x, tf.bitwise.right_shift(x, shift))
 
-    return folded(folded(folded(bits, 16) * _FIRST + salt, 13) * _SECOND, 16)
+    return folded(folded(folded(bits, 16) * FIRST + salt, 13) * SECOND, 16)
