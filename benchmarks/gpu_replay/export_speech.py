@@ -18,7 +18,6 @@ from hvd_rasa.cluster.job import current_job
 from hvd_rasa.data_parallel.update.layout import Layout
 from hvd_rasa.frameworks.asr.data.cache import AudioCache
 from hvd_rasa.frameworks.asr.data.checks import load_corpora
-from hvd_rasa.frameworks.asr.fit.updater import fuse_adam
 from hvd_rasa.frameworks.asr.flags import read_flags
 from hvd_rasa.frameworks.asr.planning import make_plans
 from hvd_rasa.frameworks.asr.project import SEED, Project, load_project
@@ -56,8 +55,7 @@ def export(project: Project, with_baseline: bool) -> Bundle:
 
     def update(gradient: tf.Tensor) -> tf.Tensor:
         model.optimizer.apply(layout.split(gradient), weights)
-        # The fused Adam takes only handles, and the exporter must see the variables.
-        return [each.value.read_value() for each in (*model.optimizer.variables, *weights)][0]
+        return model.optimizer.iterations.value.read_value()
 
     def baseline(audio: tf.Tensor) -> tf.Tensor:
         labels, lengths = tf.constant(batch.labels), tf.constant(batch.label_lengths)
@@ -72,7 +70,6 @@ def export(project: Project, with_baseline: bool) -> Bundle:
 
     add("passes", passes, arguments, GRADIENT)
     model.optimizer.build(weights)
-    fuse_adam(model.optimizer, weights)
     add("update", update, [exporter.seed(GRADIENT, [layout.length], 0.01)], None)
     exporter.bundle.updates = {"hvd-rasa": ["passes", "update"]}
     if with_baseline:

@@ -14,7 +14,7 @@ from hvd_rasa.compat.fitting import steps_per_execution
 from hvd_rasa.compat.optimizers import rate_variable, velocities
 from hvd_rasa.compat.version import keras
 from hvd_rasa.data_parallel.agreement.rendezvous import rendezvous
-from hvd_rasa.data_parallel.update.plain import RateRamp
+from hvd_rasa.data_parallel.update.chain import RateRamp
 from hvd_rasa.data_parallel.update.synchroniser import synchronisers_of
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.util.arguments import non_negative, whole_number

@@ -16,8 +16,7 @@ OPTIMIZER_TYPES = (
     if KERAS_3
     else (keras.optimizers.Optimizer, keras.optimizers.legacy.Optimizer)
 )
-# The method by which Keras 3 updates all of an optimizer's variables.
-UPDATE_ALL = "_backend_update_step"
+ADAMS = (keras.optimizers.Adam, keras.optimizers.AdamW)
 # Whether an update that loss scaling skips advances the optimizer's `iterations`.
 OVERFLOW_IS_A_STEP = not KERAS_3
 
@@ -34,7 +33,7 @@ def own_gradients(optimizer: keras.optimizers.Optimizer) -> Callable[..., list[t
 
 def gradient_scale(optimizer: keras.optimizers.Optimizer) -> tf.Tensor | None:
     """The loss scale that is still in the gradients which `apply_gradients` gets, if any is."""
-    if KERAS_3 and (optimizer is not inner_optimizer(optimizer) or optimizer.loss_scale_factor):
+    if KERAS_3 and (scales_loss(optimizer) or optimizer.loss_scale_factor):
         return optimizer.scale_loss(tf.ones([]))
     return None
 
@@ -48,10 +47,18 @@ def adam_moments(
     return optimizer._momentums[place], optimizer._velocities[place]
 
 
+def is_stock_adam(optimizer: keras.optimizers.Optimizer) -> bool:
+    """Whether its `update_step` is Adam's formula, and nothing else."""
+    return type(optimizer) in ADAMS and not (optimizer.amsgrad or "update_step" in vars(optimizer))
+
+
+def scales_loss(optimizer: keras.optimizers.Optimizer) -> bool:
+    return isinstance(optimizer, keras.mixed_precision.LossScaleOptimizer)
+
+
 def inner_optimizer(optimizer: keras.optimizers.Optimizer) -> keras.optimizers.Optimizer:
     """The optimizer within a LossScaleOptimizer, or else `optimizer` itself."""
-    scales_loss = isinstance(optimizer, keras.mixed_precision.LossScaleOptimizer)
-    return optimizer.inner_optimizer if scales_loss else optimizer
+    return optimizer.inner_optimizer if scales_loss(optimizer) else optimizer
 
 
 def loss_scale_optimizer_types() -> list[type]:
@@ -173,6 +180,10 @@ def current_rate(optimizer: keras.optimizers.Optimizer) -> tf.Tensor:
     return tf.convert_to_tensor(optimizer.learning_rate)
 
 
+def clipped(optimizer: keras.optimizers.Optimizer, values: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    return optimizer._clip_gradients(list(values))
+
+
 def weight_decay_of(optimizer: keras.optimizers.Optimizer, variable: tf.Variable) -> float:
     decays = optimizer.weight_decay is not None and optimizer._use_weight_decay(variable)
     return optimizer.weight_decay if decays else 0.0
@@ -204,7 +215,7 @@ def keep_loss_scale_live(optimizer: keras.optimizers.Optimizer) -> None:
 
     We build outside the graph, so there is no second trace. The scale's variable is made early.
     """
-    if not KERAS_3 or optimizer is inner_optimizer(optimizer) or optimizer.built:
+    if not (KERAS_3 and scales_loss(optimizer)) or optimizer.built:
         return
     with tf.init_scope():
         scale = tf.Variable(float(optimizer.initial_scale), trainable=False)

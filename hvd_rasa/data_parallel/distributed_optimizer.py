@@ -34,8 +34,8 @@ from hvd_rasa.data_parallel.options import (
     ignore_tuning,
 )
 from hvd_rasa.data_parallel.tape import reduced_gradients, were_reduced
-from hvd_rasa.data_parallel.update.keras_adam import refuse_with_shards, require_shardable
-from hvd_rasa.data_parallel.update.plain import Hook
+from hvd_rasa.data_parallel.update.chain import Hook
+from hvd_rasa.data_parallel.update.sharded import refuse_with_shards, require_shardable
 from hvd_rasa.data_parallel.update.synchroniser import (
     ATTRIBUTE,
     Synchroniser,
@@ -83,8 +83,6 @@ def DistributedOptimizer(
     averages = average_aggregated_gradients is None or bool(average_aggregated_gradients)
     factor *= 1 if averages else options.backward_passes_per_step
     if factor != 1:
-        if shard_update:
-            raise refuse_with_shards("op=Sum or average_aggregated_gradients=False")
         after_reduction = functools.partial(_multiplied, factor, after_reduction)
         options = options._replace(after_reduction=after_reduction)
     refuse_strategy()

@@ -7,8 +7,8 @@ from typing import Mapping, NamedTuple
 import tensorflow as tf
 
 from hvd_rasa.cluster.job import current_job
-from hvd_rasa.data_parallel.update.keras_adam import refuse_with_shards
-from hvd_rasa.data_parallel.update.plain import Hook
+from hvd_rasa.data_parallel.update.chain import Hook
+from hvd_rasa.data_parallel.update.sharded import refuse_with_shards
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.util.arguments import invalid, whole_number
 
@@ -62,12 +62,8 @@ def checked_options(
     for name in ("jit_compile", "sparse_rows", "shard_update"):
         if not isinstance(getattr(options, name), bool):
             raise invalid(name, getattr(options, name), "True or False")
-    if options.shard_update:
-        for name in ("after_reduction", "jit_compile"):
-            if getattr(options, name):
-                raise refuse_with_shards(name)
-        if compression == "float16":
-            raise refuse_with_shards('compression="float16"')
+    if options.shard_update and options.jit_compile:
+        raise refuse_with_shards("jit_compile")
     return options
 
 

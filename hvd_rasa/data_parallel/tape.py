@@ -21,7 +21,7 @@ from hvd_rasa.data_parallel.options import (
     checked_op,
     ignore_tuning,
 )
-from hvd_rasa.data_parallel.update.embeddings import Rows, may_travel_as_rows
+from hvd_rasa.data_parallel.update.layout import Rows, may_travel_as_rows
 from hvd_rasa.data_parallel.weighting import micro_batch_weight
 from hvd_rasa.util.arguments import invalid
 from hvd_rasa.util.patching import attach
@@ -111,10 +111,7 @@ def summed_gradients(
         is_sparse = isinstance(gradient, tf.IndexedSlices) and is_variable(source)
         if is_sparse and may_travel_as_rows(source, backend):
             mine = Rows.of(gradient, source, gradient.dtype).times(tf.cast(factor, gradient.dtype))
-            indices, values = backend.concatenate(doing, *mine)
-            found[place] = tf.IndexedSlices(
-                values, indices, tf.constant(list(source.shape), tf.int64)
-            )
+            found[place] = Rows(*backend.concatenate(doing, *mine)).as_slices(source)
             places.remove(place)
     if size() == 1 or not places:
         return found

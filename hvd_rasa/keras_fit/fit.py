@@ -22,11 +22,11 @@ from hvd_rasa.data_parallel.agreement.comparison import first_difference
 from hvd_rasa.data_parallel.batch_norm import synchronise_batch_norm
 from hvd_rasa.data_parallel.distributed_optimizer import DistributedOptimizer
 from hvd_rasa.data_parallel.input.shard import Sharding, epoch_sharding_of, sharding_of
-from hvd_rasa.data_parallel.update.keras_adam import refuse_with_shards
+from hvd_rasa.data_parallel.input.shares import division_of, in_shares
+from hvd_rasa.data_parallel.update.sharded import refuse_with_shards
 from hvd_rasa.data_parallel.update.synchroniser import synchronisers_of
 from hvd_rasa.data_parallel.user_code import describe_code
 from hvd_rasa.errors import HvdRasaError
-from hvd_rasa.keras_fit.shares import division_of, in_shares
 from hvd_rasa.keras_fit.together import KeepTogether
 from hvd_rasa.keras_fit.train_step import step_wrapper
 from hvd_rasa.snapshots.callback_state import callback_digests

@@ -24,11 +24,11 @@ from hvd_rasa.data_parallel.input.shard import (
     sharding_of,
     stages_after_shard,
 )
+from hvd_rasa.data_parallel.input.shares import division_of
 from hvd_rasa.data_parallel.input.source import compare_orders
 from hvd_rasa.data_parallel.separability import Analysis, Kind, is_stock_layer
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.keras_fit.fit import callbacks_in, regroup
-from hvd_rasa.keras_fit.shares import division_of
 from hvd_rasa.keras_fit.train_step import step_wrapper
 
 _KEEPING_ORDER = ("Map", "ParallelMap", "Prefetch", "Options")

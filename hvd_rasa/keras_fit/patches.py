@@ -13,11 +13,11 @@ from hvd_rasa.compat.fitting import AUTO_JIT, logs_in_order
 from hvd_rasa.compat.version import keras
 from hvd_rasa.data_parallel.agreement.rendezvous import rendezvous
 from hvd_rasa.data_parallel.input.shard import Sharding, sharding_of
+from hvd_rasa.data_parallel.input.shares import Division
 from hvd_rasa.data_parallel.update.synchroniser import synchronisers_of
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.keras_fit.fit import distributed_fit
 from hvd_rasa.keras_fit.inference import evaluate, predict
-from hvd_rasa.keras_fit.shares import Division
 from hvd_rasa.keras_fit.train_step import is_wrapped, step_wrapper
 from hvd_rasa.util.patching import Patch, install
 

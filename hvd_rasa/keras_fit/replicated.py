@@ -31,6 +31,15 @@ from hvd_rasa.compat.version import keras
 from hvd_rasa.data_parallel import collectives
 from hvd_rasa.data_parallel.batch_norm import keeping_statistics_if, normalising_together
 from hvd_rasa.data_parallel.collectives import sum_over_ranks, widened
+from hvd_rasa.data_parallel.input.shares import (
+    Division,
+    count_rows,
+    cut,
+    cut_or_filler,
+    has_rows,
+    padded,
+    part_of,
+)
 from hvd_rasa.data_parallel.options import COMPRESSIONS
 from hvd_rasa.data_parallel.randomness import Draws
 from hvd_rasa.data_parallel.separability import Analysis
@@ -39,8 +48,6 @@ from hvd_rasa.data_parallel.update.synchroniser import synchronisers_of
 from hvd_rasa.data_parallel.user_code import describe_code
 from hvd_rasa.data_parallel.weighting import micro_batch_weight
 from hvd_rasa.errors import HvdRasaError
-from hvd_rasa.keras_fit.rows import count_rows, cut, cut_or_filler, has_rows, padded, part_of
-from hvd_rasa.keras_fit.shares import Division
 from hvd_rasa.util.console import logger
 from hvd_rasa.util.patching import Patch, installed, replaced
 

@@ -183,7 +183,7 @@ class KeepTogether(Callback):
         """Early stopping may have restored the best weights on one rank only."""
         self._share()
         for synchroniser in self._synchronisers:
-            synchroniser.end_training()
+            synchroniser.guard.end_training()
 
     def _share(self) -> None:
         self._watch.compare()

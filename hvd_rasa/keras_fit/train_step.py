@@ -31,14 +31,21 @@ from hvd_rasa.compat.layers import keeping_losses, layers_of, tf_variable
 from hvd_rasa.compat.version import keras
 from hvd_rasa.data_parallel.batch_norm import keeping_statistics_if, moving_statistics
 from hvd_rasa.data_parallel.collectives import sum_over_ranks
+from hvd_rasa.data_parallel.input.shares import (
+    Division,
+    allgather_rows,
+    count_rows,
+    cut,
+    cut_or_filler,
+    part_of,
+    with_a_row,
+)
 from hvd_rasa.data_parallel.randomness import Draws, key_of
 from hvd_rasa.data_parallel.separability import Analysis, Kind, is_all_stock
 from hvd_rasa.data_parallel.update.synchroniser import synchronisers_of
 from hvd_rasa.data_parallel.weighting import micro_batch_weight
 from hvd_rasa.errors import HvdRasaError
-from hvd_rasa.keras_fit import rows as batches
 from hvd_rasa.keras_fit.replicated import Replicated, given_whole_gradients, one_pass
-from hvd_rasa.keras_fit.shares import Division
 from hvd_rasa.util.patching import attach, installed, replaced
 
 Logs = Any
@@ -125,11 +132,11 @@ class StepWrapper:
             await_batch(data)
         if division and division.is_endless:
             data = _unless_all_are_empty(data)
-        self.examples.assign_add(tf.cast(batches.count_rows(data), tf.int64))
+        self.examples.assign_add(tf.cast(count_rows(data), tf.int64))
         way = self._way(data, division) if division else None
         with self._keyed_draws(is_replicated=isinstance(way, Replicated)):
             if isinstance(way, Replicated):
-                whole = batches.allgather_rows(data)
+                whole = allgather_rows(data)
                 with way.running():
                     logs = self._call(whole)
             elif division:
@@ -214,7 +221,7 @@ class StepWrapper:
         return analysis.results[0] if analysis.effects is Kind.FREE else Kind.UNKNOWN
 
     def _on_own_batch(self, data: object) -> Logs:
-        empty = tf.equal(batches.count_rows(data), 0)
+        empty = tf.equal(count_rows(data), 0)
         # This opens no `weighted` block, since the script has not said what it wants.
         micro_batch_weight().variable.assign(tf.cast(~empty, tf.float32))
         with keeping_statistics_if(empty, self._model), _keeping_metrics_if(empty, self._model):
@@ -223,8 +230,8 @@ class StepWrapper:
         return logs
 
     def _on_share(self, share: object, division: Division, is_quotient: bool) -> Logs:
-        model, rows = self._model, batches.count_rows(share)
-        share, trackers = batches.with_a_row(share), loss_trackers(model)
+        model, rows = self._model, count_rows(share)
+        share, trackers = with_a_row(share), loss_trackers(model)
         by_examples: dict[int, bool] = {}
         weighed: list[LossValues] = []
 
@@ -265,8 +272,8 @@ class StepWrapper:
             passes = tf.clip_by_value(self._most_rows(rows), 1, division.micro_batches)
 
             def add(number: tf.Tensor, sums: tf.Tensor) -> list[tf.Tensor]:
-                start, length = batches.part_of(rows, passes, number)
-                data = batches.cut_or_filler(share, start, length)
+                start, length = part_of(rows, passes, number)
+                data = cut_or_filler(share, start, length)
                 return [number + 1, sums + micro_batch(data, length, number + 1 == passes)]
 
             start = [0, tf.zeros([len(trackers) + 1])]
@@ -310,11 +317,11 @@ def _rows_by_rank(rows: tf.Tensor) -> tf.Tensor:
 
 def _unless_all_are_empty(share: object) -> object:
     """A collective, which ends the epoch as a dataset does when no rank has rows left."""
-    has_any = tf.reduce_any(_rows_by_rank(batches.count_rows(share)) > 0)
+    has_any = tf.reduce_any(_rows_by_rank(count_rows(share)) > 0)
     nothing = lambda: iter(tf.data.Dataset.range(0)).get_next()  # noqa: E731
     zero = tf.cond(has_any, lambda: tf.zeros([], tf.int64), nothing)
     await_batch(zero)
-    return batches.cut(share, tf.cast(zero, tf.int32), batches.count_rows(share))
+    return cut(share, tf.cast(zero, tf.int32), count_rows(share))
 
 
 @contextlib.contextmanager

@@ -1,8 +1,10 @@
-"""Turns the data that users give a pipeline into batches of arrays. Only rank 0 reads it."""
+"""Turns the data that users give a pipeline into batches of arrays. Only rank 0's count."""
 
 from __future__ import annotations
 
-from typing import Any, Iterator, Mapping, NamedTuple, Tuple
+import itertools
+from contextlib import nullcontext
+from typing import Any, ContextManager, Iterator, Mapping, NamedTuple, Tuple
 
 import numpy as np
 import tensorflow as tf
@@ -10,7 +12,9 @@ import tensorflow as tf
 from hvd_rasa.batching.epochs import shuffled
 from hvd_rasa.cluster.ranks import world
 from hvd_rasa.compat.version import keras
-from hvd_rasa.data_parallel.input.shard import sharding_of
+from hvd_rasa.data_parallel.input.shard import epoch_sharding_of, in_order, sharding_of
+from hvd_rasa.data_parallel.input.shares import allgather_rows, count_rows, in_shares
+from hvd_rasa.data_parallel.input.source import compare_orders
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.util.arguments import invalid, non_negative, whole_number
 
@@ -66,7 +70,7 @@ class ClassWeights:
 
 
 class BatchSource:
-    """The data of `fit`, `evaluate` or `predict`: arrays, or an iterable of whole batches."""
+    """The data of `fit`, `evaluate` or `predict`: arrays, whole batches, or those of `shard`."""
 
     def __init__(
         self, x: Any, y: object, weights: object, batch_size: int | None, shuffle: bool = False
@@ -74,11 +78,13 @@ class BatchSource:
         self.size = whole_number("batch_size", 32 if batch_size is None else batch_size, 1)
         self.shuffle, self._arrays, self._batches = shuffle, None, x
         self.steps: int | None = None
+        self._shares: tf.data.Dataset = in_shares(x, None)[0] if sharding_of(x) else None
+        if self._shares is not None:
+            self.steps = count if (count := int(self._shares.cardinality())) >= 0 else None
+            return
         if world().rank:
             self._batches = ()
             return
-        if sharding_of(x):
-            raise HvdRasaError("A pipeline divides each batch itself. Leave out hvd_rasa.shard.")
         is_list_of_batches = isinstance(x, list) and x and isinstance(x[0], tuple)
         if y is not None or (
             not is_list_of_batches and isinstance(x, (np.ndarray, tf.Tensor, list, tuple, dict))
@@ -98,7 +104,14 @@ class BatchSource:
         """The arrays, or else the batches."""
         return self._batches if self._arrays is None else self._arrays
 
+    def in_order(self) -> Iterator[KerasBatch]:
+        return self.epoch(0) if self._shares is None else self._gathered(in_order(self._shares))
+
     def epoch(self, number: int) -> Iterator[KerasBatch]:
+        if self._shares is not None:
+            sharding = epoch_sharding_of(self._batches)
+            yield from self._gathered(sharding.holding(number) if sharding else nullcontext())
+            return
         if self._arrays is None:
             batches = self._batches
             if hasattr(batches, "on_epoch_begin"):
@@ -114,6 +127,17 @@ class BatchSource:
         for rows in np.split(order, range(self.size, self._rows, self.size)):
             members = [None if x is None else x[rows] for x in tf.nest.flatten(self._arrays)]
             yield tf.nest.pack_sequence_as(self._arrays, members)
+
+    def _gathered(self, choosing_epoch: ContextManager[None]) -> Iterator[KerasBatch]:
+        """A collective. Every rank reads its share, but only the first stages need the inputs."""
+        with choosing_epoch:
+            shares = iter(self._shares)
+            first = list(itertools.islice(shares, 1))
+        compare_orders()
+        for batch in map(allgather_rows, itertools.chain(first, shares)):
+            if not count_rows(batch):  # Empty shares follow data of unknown length.
+                return
+            yield as_arrays(*batch) if isinstance(batch, tuple) else as_arrays(batch)
 
 
 class FitPlan(NamedTuple):

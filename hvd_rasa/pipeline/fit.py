@@ -111,7 +111,7 @@ class PipelineTrainer:
 
     def validate(self) -> Logs:
         assert self._plan.validation
-        return self._runner.evaluate(self._plan.validation.epoch(0))
+        return self._runner.evaluate(self._plan.validation.in_order())
 
     def end_training(self) -> None:
         self._runner.updater.end_training()

@@ -11,6 +11,8 @@ from hvd_rasa.cluster.ranks import world
 from hvd_rasa.compat.layers import sequential_for
 from hvd_rasa.compat.optimizers import inner_optimizer, is_built
 from hvd_rasa.compat.version import keras
+from hvd_rasa.data_parallel.input.shard import sharding_of
+from hvd_rasa.data_parallel.input.stream import Files
 from hvd_rasa.data_parallel.update.synchroniser import synchroniser_of
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.pipeline.batches import BatchSource, ClassWeights, FitPlan, as_arrays
@@ -20,7 +22,7 @@ from hvd_rasa.pipeline.engine.schedules import SCHEDULES
 from hvd_rasa.pipeline.fit import fit
 from hvd_rasa.pipeline.graph import Graph
 from hvd_rasa.pipeline.layers import named_weights
-from hvd_rasa.pipeline.objective import Objective
+from hvd_rasa.pipeline.objective import Metrics, Objective
 from hvd_rasa.pipeline.partition import PipelineOptions
 from hvd_rasa.pipeline.runner import Runner
 from hvd_rasa.pipeline.updater import LossScale, is_mixed_float16
@@ -58,13 +60,21 @@ class Pipeline:
         self._is_float16 = is_mixed_float16(model)
 
     def compile(
-        self, optimizer: Any, loss: Any, metrics: Any = None, *, loss_weights: object = None
+        self,
+        optimizer: Any,
+        loss: Any,
+        metrics: Any = None,
+        *,
+        loss_weights: object = None,
+        weighted_metrics: Any = None,
     ) -> None:
         if self._runner.optimizer is not None:
             raise HvdRasaError("This pipeline is compiled already. Make a new one.")
         optimizer = _new_optimizer(optimizer)
         scale = LossScale(optimizer, self._is_float16)
-        objective = Objective(self._runner.graph.ports, loss, loss_weights)
+        ports = self._runner.graph.ports
+        objective = Objective(ports, loss, loss_weights)
+        metrics = Metrics(metrics, weighted_metrics, ports)
         self._runner.compile(inner_optimizer(optimizer), scale, objective, metrics)
 
     def train_on_batch(
@@ -111,11 +121,13 @@ class Pipeline:
     def evaluate(
         self, x: Any, y: Any = None, batch_size: int | None = None, *, sample_weight: Any = None
     ) -> dict[str, Any]:
-        return self._compiled().evaluate(BatchSource(x, y, sample_weight, batch_size).epoch(0))
+        return self._compiled().evaluate(BatchSource(x, y, sample_weight, batch_size).in_order())
 
     def predict(self, x: Any, batch_size: int | None = None) -> Any:
         """The outputs, on every rank. Batches of different lengths are padded with zeros."""
-        return self._runner.predict(BatchSource(x, None, None, batch_size).epoch(0))
+        if (sharding := sharding_of(x)) and isinstance(sharding.source, Files):
+            raise HvdRasaError("predict needs the examples in order. Give it no shard(read=...).")
+        return self._runner.predict(BatchSource(x, None, None, batch_size).in_order())
 
     def gather(self) -> keras.Model | None:
         """An ordinary Keras model with the trained weights on rank 0, and None on the others."""

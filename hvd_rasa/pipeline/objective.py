@@ -1,23 +1,48 @@
-"""Keras losses as sums and counts, so that micro-batches add up to the whole batch's mean."""
+"""A pipeline's losses and metrics. They are Keras's own, and computed in the two ways of `fit`.
+
+What adds up is computed on each micro-batch. Any other loss gets the whole batch's outputs from a
+forward pass beforehand, and the micro-batches then get its slopes along with their targets.
+"""
 
 from __future__ import annotations
 
 import numbers
-from typing import Sequence
+from typing import Any, Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
 
-from hvd_rasa.compat.graphs import unconverted
-from hvd_rasa.compat.layers import mask_of
+from hvd_rasa.callbacks.metrics import MetricState, metric_variables
+from hvd_rasa.cluster.ranks import world
+from hvd_rasa.compat.fitting import (
+    LossValues,
+    given_metrics,
+    loss_container_of,
+    watching_reductions,
+)
+from hvd_rasa.compat.graphs import passing_on
+from hvd_rasa.compat.layers import reattached, with_attachments
 from hvd_rasa.compat.version import keras
-from hvd_rasa.data_parallel.separability import Analysis, Kind, is_stock_function
+from hvd_rasa.data_parallel.separability import MEANS, Analysis, Kind, is_stock_function
 from hvd_rasa.errors import HvdRasaError
-from hvd_rasa.pipeline.engine.stage import Tensors
+from hvd_rasa.pipeline.engine.stage import AnyShape, Tensors, convert_each, is_floating
 from hvd_rasa.pipeline.graph import Ports
 from hvd_rasa.util.arguments import invalid
+from hvd_rasa.util.patching import attach, installed
 
-_MEANS = ("auto", "mean", "sum_over_batch_size")
+
+class Head(keras.Model):
+    """Has no layers, and holds what Keras makes of losses or of metrics."""
+
+    def __init__(self, output_names: Sequence[str], **options: object) -> None:
+        super().__init__()
+        attach(self, "output_names", list(output_names))
+        self.compile(optimizer="sgd", **options)
+
+
+def whole_batch(parts: Sequence[Tensors]) -> Tensors:
+    """Of the same arrays of each micro-batch."""
+    return [None if x[0] is None else tf.concat(x, 0) for x in zip(*parts)]
 
 
 class Objective:
@@ -37,6 +62,8 @@ class Objective:
         ]
         self.has_several = len(self._terms) > 1
         self._factors = tf.Variable(self._weights, trainable=False)
+        # Whether each loss is a mean. It is None until a batch has shown that.
+        self.adds_up = all(term.is_stock_mean for term in self._terms.values()) or None
 
     @property
     def counts_rows(self) -> bool:
@@ -51,15 +78,35 @@ class Objective:
                 raise self._ports.mismatch("y", f"nothing for {self._ports.names[place]}")
         return [*targets, *self._ports.match("sample_weight", sample_weight, is_setting=True)]
 
-    def __call__(self, targets: Tensors, outputs: Tensors) -> tuple[tf.Tensor, ...]:
-        """The sum to differentiate, what to divide it by, and each loss's own sum and count."""
-        pairs = [
-            term(targets[place], outputs[place], targets[len(outputs) + place])
-            for place, term in self._terms.items()
-        ]
+    @passing_on
+    def of_micro_batch(self, targets: Tensors, tensors: Tensors) -> tuple[tf.Tensor, ...]:
+        """The sum to differentiate, what to divide it by, and each loss's own sum and count.
+
+        `tensors` are the outputs with their attachments. A slope for each may follow the `targets`.
+        """
+        if slopes := targets[2 * len(self._ports.names) :]:
+            pairs = [(x, slope) for x, slope in zip(tensors, slopes) if slope is not None]
+            return sum(tf.reduce_sum(tf.cast(x, slope.dtype) * slope) for x, slope in pairs), 0, ()
+        pairs = [term.sum_and_count(*given) for term, *given in self._each(targets, tensors)]
         loss = tf.reduce_sum(tf.stack([pair[0] for pair in pairs]) * self._factors)
         rows = tf.shape(targets[min(self._terms)])[0]
         return loss, rows if self.has_several else pairs[0][1], tf.stack(tf.nest.flatten(pairs))
+
+    def of_whole_batch(
+        self, targets: Tensors, tensors: Tensors, scale: float
+    ) -> tuple[list[float], Tensors]:
+        """Each loss with a count of 1, and the slopes of `scale` times their weighted sum."""
+        if self.adds_up is None:
+            self.adds_up = all(
+                term.is_mean(*given) for term, *given in self._each(targets, tensors)
+            )
+        sources = [x if is_floating(x) else tf.zeros([]) for x in tensors]
+        with tf.GradientTape() as tape:
+            tape.watch(sources)
+            losses = [term.value(*given) for term, *given in self._each(targets, tensors)]
+            total = scale * sum(w * tf.reduce_sum(x) for w, x in zip(self._weights, losses))
+        slopes = convert_each(lambda x: tf.cast(x, tf.float32), tape.gradient(total, sources))
+        return [x for loss in losses for x in (float(tf.reduce_mean(loss)), 1)], slopes
 
     def expect(self, terms: Sequence[float], rows: int) -> None:
         """Several losses are divided by the rows, so each must make up for its own count."""
@@ -73,6 +120,14 @@ class Objective:
         each = dict(zip(names, means)) if len(self._ports.names) > 1 else {}
         return {"loss": float(np.dot(self._weights, means)), **each}
 
+    def _each(self, targets: Tensors, tensors: Tensors) -> list[tuple[_Term, Any, Any, Any]]:
+        """Each loss with its targets, its output and its sample weights."""
+        count = len(self._ports.names)
+        if len(tensors) != 3 * count:
+            raise HvdRasaError("A pipeline's last layer must give one tensor.")
+        outputs = reattached([0] * count, tensors)
+        return [(x, targets[at], outputs[at], targets[count + at]) for at, x in self._terms.items()]
+
 
 class _Term:
     def __init__(self, loss: object) -> None:
@@ -82,62 +137,130 @@ class _Term:
             resolved = None
         if not callable(resolved):
             raise invalid("loss", loss, "a Keras loss, its name, or a function")
-        reduction = getattr(resolved, "reduction", "auto")
-        if reduction not in _MEANS:
-            raise invalid("reduction", reduction, "the default, since a pipeline takes the mean")
-        self._values = resolved.call if isinstance(resolved, keras.losses.Loss) else resolved
-        # A user's function may give any number of values, as when it leaves out the padding.
-        self._is_stock = getattr(resolved, "fn", resolved).__module__.startswith("keras.")
-        self._may_compare, self.counts_rows = not is_stock_function(resolved), True
+        self._head, reduction = Head(["output"], loss=resolved), getattr(loss, "reduction", "auto")
+        self.is_stock_mean = is_stock_function(resolved) and reduction in MEANS
+        self.counts_rows = reduction != "mean_with_sample_weight"
 
-    def __call__(
-        self, y: tf.Tensor, predictions: tf.Tensor, weights: tf.Tensor | None
+    @passing_on
+    def value(self, y: tf.Tensor, output: tf.Tensor, weights: tf.Tensor | None) -> tf.Tensor:
+        return tf.cast(loss_container_of(self._head)(y, output, weights), tf.float32)
+
+    @passing_on
+    def sum_and_count(
+        self, y: tf.Tensor, output: tf.Tensor, weights: tf.Tensor | None
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        """As in Keras, the count leaves out masked positions, but not those of weight zero.
+        """Both are divided by a row's positions, so that their size does not depend on length."""
+        reductions: list[LossValues] = []
+        with installed([watching_reductions(reductions.append)]):
+            mean = self.value(y, output, weights)
+        last, sizes = reductions[-1], tf.cast(tf.shape(y), tf.float32)
+        count = sizes[0]
+        if last.has_own_denominator:
+            self.counts_rows = False
+            positions = tf.reduce_prod(sizes[1 : last.values.shape.rank])
+            count = last.denominator() / tf.maximum(positions, 1)
+        return mean * count, count
 
-        Both are divided by the positions in a row, so that their size does not depend on length.
-        """
-        if not tf.is_tensor(predictions):
-            raise HvdRasaError("A pipeline's last layer must give one tensor.")
-        y = tf.cast(y, tf.float32)
-        if y.shape.rank == 1 < predictions.shape.rank:
-            y = y[:, None]
-        predictions_32 = tf.cast(predictions, tf.float32)
-        values = self._values(y, predictions_32)
-        if values.shape.rank == 0:
-            raise HvdRasaError(
-                "The loss gives one number for a batch, so micro-batches cannot be weighed. "
-                "Return one for each example or position."
-            )
-        if self._may_compare:
-            self._refuse_pairwise(y, predictions_32)
-        counted = tf.ones_like(values)
-        self.counts_rows &= self._is_stock
-        for masked in (predictions, values):
-            mask = mask_of(masked)  # AutoGraph cannot convert `:=`.
-            if mask is not None:
-                counted *= _broadcastable_to(values, mask)
-                self.counts_rows = False
-        scale = counted if weights is None else counted * _broadcastable_to(values, weights)
-        row = tf.shape(values if self._is_stock else y)[1 : values.shape.rank]
-        positions = tf.maximum(tf.reduce_prod(tf.cast(row, tf.float32)), 1.0)
-        total, count = (tf.cast(tf.reduce_sum(x), tf.float32) for x in (values * scale, counted))
-        return total / positions, count / positions
+    def is_mean(self, y: tf.Tensor, output: tf.Tensor, weights: tf.Tensor | None) -> bool:
+        """A later batch may have sample weights, so this one is given some."""
 
-    @unconverted
-    def _refuse_pairwise(self, y: tf.Tensor, predictions: tf.Tensor) -> None:
-        analysis = Analysis(
-            lambda pair: [self._values(*pair)], [y, predictions], keras.layers.Layer()
+        def loss(given: list[Any]) -> list[tf.Tensor]:
+            return [self.value(given[0], *reattached([0], given[2:]), given[1])]
+
+        weights = tf.ones([len(y)]) if weights is None else weights
+        analysis = Analysis(loss, [y, weights, *with_attachments(output)], self._head)
+        return analysis.effects is Kind.FREE and analysis.results[0] in (Kind.MEAN, Kind.QUOTIENT)
+
+
+class Metrics:
+    """The last stage of each replica counts its own examples."""
+
+    def __init__(self, metrics: object, weighted_metrics: object, ports: Ports) -> None:
+        self._head = Head(ports.layer_names, metrics=metrics, weighted_metrics=weighted_metrics)
+        self._update, self._wanted = AnyShape(self._count), bool(metrics or weighted_metrics)
+        self._ports, self._built, self._is_weighted = ports, False, bool(weighted_metrics)
+        # Any other metric may be no sum, so the last rank alone counts it, on whole batches.
+        given = [x for x in given_metrics(self._head) if not isinstance(x, str)]
+        self._adds_up = all(map(is_stock_function, given))
+        self._waiting: list[Tensors] = []
+        self.reset()
+
+    def reset(self) -> None:
+        self._head.reset_metrics()
+        self._losses: dict[str, float] = {}  # Each is a sum over the rows.
+        self._rows = 0
+        # The metrics' variables and results as of a snapshot.
+        self._earlier: list[np.ndarray] = []
+        self._earlier_results: dict[str, np.ndarray] = {}
+
+    def end_batch(self, means: Mapping[str, float], rows: int) -> None:
+        """A collective, with the batch's losses. Keras weighs a batch by its rows."""
+        if not self._adds_up:
+            ranks, mine, self._waiting = world(), self._waiting, []
+            parts = [x for theirs in ranks.allgather("gathering outputs", mine) for x in theirs]
+            if ranks.rank == ranks.size - 1:
+                whole, count = whole_batch(parts), 2 * len(self._ports.names)
+                self._add(whole[:count], whole[count:])
+        self._losses = {name: self._losses.get(name, 0) + x * rows for name, x in means.items()}
+        self._rows += rows
+
+    def observe(self, targets: Tensors, tensors: Tensors) -> None:
+        targets = targets[: 2 * len(self._ports.names)]
+        if not self._adds_up:
+            self._waiting.append(convert_each(np.asarray, [*targets, *tensors]))
+        elif self._wanted:
+            self._add(targets, tensors)
+
+    def _add(self, targets: Tensors, tensors: Tensors) -> None:
+        if self._earlier and world().rank == world().size - 1:
+            self._count(targets, tensors)  # Keras makes the variables only now.
+            for variable, value in zip(metric_variables(self._head), self._earlier):
+                variable.assign(value)
+            self._earlier = []
+        (self._update if self._built else self._count)(targets, tensors)
+        self._built = True
+
+    def logs(self) -> dict[str, Any]:
+        """A collective."""
+        losses = {name: total / self._rows for name, total in self._losses.items()}
+        results = self._totals()[1]
+        return {"loss": 0.0, **losses, **{n: x if x.ndim else float(x) for n, x in results.items()}}
+
+    def capture(self) -> dict[str, np.ndarray]:
+        """A collective. Returns all that has been counted since `reset`."""
+        values, results = self._totals()
+        return {
+            "rows": np.array(self._rows),
+            **{f"losses/{name}": np.array(total) for name, total in self._losses.items()},
+            **{f"values/{place}": value for place, value in enumerate(values)},
+            **{f"results/{name}": result for name, result in results.items()},
+        }
+
+    def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
+        def of(kind: str) -> dict[str, np.ndarray]:
+            return {n[len(kind) :]: x for n, x in arrays.items() if n.startswith(kind)}
+
+        self._losses = {name: float(total) for name, total in of("losses/").items()}
+        self._rows = int(arrays["rows"])
+        self._earlier, self._earlier_results = list(of("values/").values()), of("results/")
+
+    def _totals(self) -> tuple[list[np.ndarray], dict[str, np.ndarray]]:
+        """The metrics' variables, added up over the replicas, and the results of those."""
+        if not self._wanted:
+            return [], {}
+        ranks, values, results = world(), self._earlier, self._earlier_results
+        state = MetricState(self._head)
+        everyones = ranks.allgather("adding up metrics", state.values if self._built else None)
+        if ranks.rank == ranks.size - 1 and self._built:  # It gets an example of every batch.
+            values = [np.sum(x, axis=0) for x in zip(*filter(None, [*everyones, values]))]
+            results = state.results(values)
+            results.pop("loss", None)
+        return ranks.broadcast("sharing metrics", (values, results), ranks.size - 1)
+
+    def _count(self, targets: Tensors, tensors: Tensors) -> None:
+        count, pack = len(self._ports.names), self._ports.pack
+        y, weights, outputs = targets[:count], targets[count:], reattached([0] * count, tensors)
+        has_weights = self._is_weighted and any(x is not None for x in weights)
+        self._head.compute_metrics(
+            None, pack(y), pack(outputs), pack(weights) if has_weights else None
         )
-        if Kind.MIXED in analysis.results:
-            raise HvdRasaError(
-                "The loss compares the examples of a batch, or divides by a sum over them, so "
-                "micro-batches cannot compute it. A pipeline takes no pairwise loss."
-            )
-
-
-def _broadcastable_to(values: tf.Tensor, factors: tf.Tensor) -> tf.Tensor:
-    factors = tf.cast(factors, values.dtype)
-    if factors.shape.rank == values.shape.rank + 1:
-        return tf.squeeze(factors, -1)
-    return factors[(...,) + (None,) * (values.shape.rank - factors.shape.rank)]

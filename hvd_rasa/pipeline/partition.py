@@ -130,8 +130,11 @@ class Partition:
 
     def _function(self, inputs: Tensors, targets: Tensors, training: bool) -> Outputs:
         outputs, aux_loss = self.span(reattached(self._inputs, inputs), training)
-        loss, weight, terms = self.objective(targets, outputs) if targets else (0.0, 0.0, ())
-        return Outputs(with_attachments(outputs), loss, weight, aux_loss, terms)
+        tensors = with_attachments(outputs)
+        if not targets:
+            return Outputs(tensors, aux_loss=aux_loss)
+        loss, weight, terms = self.objective.of_micro_batch(targets, tensors)
+        return Outputs(tensors, loss, weight, aux_loss, terms)
 
     def _describe(self) -> None:
         weights = sum(int(np.prod(weight.shape)) for weight in self.span.weights.values())

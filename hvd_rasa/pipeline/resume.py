@@ -13,6 +13,7 @@ from hvd_rasa.cluster.job import current_job
 from hvd_rasa.cluster.ranks import world
 from hvd_rasa.compat.layers import layers_of, variable_key
 from hvd_rasa.compat.version import keras
+from hvd_rasa.data_parallel.input.shard import sharding_of
 from hvd_rasa.data_parallel.user_code import describe_code
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.pipeline.batches import FitPlan
@@ -163,6 +164,8 @@ def _identity(
         "loss": digest(describe_code(runner.objective.given)),
         "class_weight": digest(plan.class_weights and plan.class_weights.by_class),
     }
+    if sharding := sharding_of(data.contents):
+        details["shard's arguments"] = digest(sharding.identity)
     if not runner.is_built:  # Afterwards, what rank 0 has built depends on the cuts.
         details["code"] = digest(describe_code(*(x for y in graph.holders for x in layers_of(y))))
         details["starting weights"] = digest(list(map(starting_weights, graph.holders)))

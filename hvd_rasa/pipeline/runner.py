@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
+import operator
 from pathlib import Path
-from typing import Any, ContextManager, Iterator, Mapping, Sequence
+from typing import Any, Callable, ContextManager, Iterator, Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -18,13 +20,12 @@ from hvd_rasa.compat.version import keras
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.pipeline.batches import ClassWeights, KerasBatch
 from hvd_rasa.pipeline.engine import variables
-from hvd_rasa.pipeline.engine.executor import GlobalBatch, StageInputs, Totals
+from hvd_rasa.pipeline.engine.executor import GlobalBatch, Observer, StageInputs, Totals
 from hvd_rasa.pipeline.engine.grid import Grid
-from hvd_rasa.pipeline.engine.schedules import SCHEDULES
-from hvd_rasa.pipeline.engine.stage import Tensors
+from hvd_rasa.pipeline.engine.schedules import SCHEDULES, micro_batches
+from hvd_rasa.pipeline.engine.stage import Tensors, convert_each
 from hvd_rasa.pipeline.graph import Graph
-from hvd_rasa.pipeline.metrics import Metrics
-from hvd_rasa.pipeline.objective import Objective
+from hvd_rasa.pipeline.objective import Metrics, Objective, whole_batch
 from hvd_rasa.pipeline.partition import Partition, PipelineOptions, Sizes
 from hvd_rasa.pipeline.updater import LossScale, StageUpdater
 from hvd_rasa.snapshots.archive import Archive, write_archive
@@ -58,10 +59,10 @@ class Runner:
         optimizer: keras.optimizers.Optimizer,
         scale: LossScale,
         objective: Objective,
-        metrics: object,
+        metrics: Metrics,
     ) -> None:
-        self.metrics = Metrics(metrics, self.graph.ports)
-        self.optimizer, self.scale, self.objective = optimizer, scale, objective
+        self.optimizer, self.scale = optimizer, scale
+        self.objective, self.metrics = objective, metrics
 
     def build(self, batches: Iterator[KerasBatch], sizes: Sizes = None) -> Iterator[KerasBatch]:
         """Builds the stages if need be, by the first of the batches. Returns them all."""
@@ -89,14 +90,21 @@ class Runner:
         return iter(lambda: self.partition.engine.scatter(next(flat, None)), None)
 
     def train(self, share: StageInputs) -> None:
-        engine, options = self.partition.engine, self._options
-        factor = self.scale.factor(share.rows)
-        aux_weight, observe = factor * self._expected_weight(share), self.metrics.observe
+        engine, options, whole = self.partition.engine, self._options, None
+        factor = loss_weight = self.scale.factor(share.rows)
+        if not self.objective.adds_up:
+            dry_run = functools.partial(engine.dry_run, step=self.steps)
+            whole, with_slopes = self._on_whole_batch(share, dry_run, factor * share.rows)
+        if whole and not self.objective.adds_up:
+            engine.stage.require_repeatable()
+            share, loss_weight, weight = with_slopes, 1.0, whole.weight
+        else:
+            whole, weight = None, self._expected_weight(share)
         self.updater.begin()
         plan = (self.steps, SCHEDULES[options.schedule], options.recompute)
-        totals = engine.train(
-            share, *plan, loss_weight=factor, aux_weight=aux_weight, observe=observe
-        )
+        weights = {"loss_weight": loss_weight, "aux_weight": factor * weight}
+        totals = engine.train(share, *plan, **weights, observe=self.metrics.observe)
+        totals = whole or totals
         self._record_loss(share, totals, self.updater.add_penalty(factor * totals.weight))
         with self._sparing_memory():
             self.updater.update(factor * totals.weight, totals.mean)
@@ -105,7 +113,11 @@ class Runner:
     def evaluate(self, batches: Iterator[KerasBatch]) -> dict[str, Any]:
         self.metrics.reset()
         for share in self.shares(self.build(batches)):
-            totals = self.partition.engine.infer(share, self.metrics.observe)
+            infer, observe = self.partition.engine.infer, self.metrics.observe
+            if self.objective.adds_up:
+                totals = infer(share, observe)
+            else:
+                totals, _ = self._on_whole_batch(share, infer, 1.0, observe)
             penalty = float(self.partition.span.penalty()) / self.grid.replicas
             self._record_loss(share, totals, penalty)
         return self.metrics.logs()
@@ -167,6 +179,40 @@ class Runner:
     def _sparing_memory(self) -> ContextManager[None]:
         """Recomputing implies that memory is short. The passes would be too slow with this."""
         return mapping_large_blocks() if self._options.recompute else contextlib.nullcontext()
+
+    def _on_whole_batch(
+        self,
+        share: StageInputs,
+        forward: Callable[..., Totals],
+        scale: float,
+        observe: Observer | None = None,
+    ) -> tuple[Totals, StageInputs]:
+        """The totals of the whole batch's losses, and the share with `scale` times their slopes."""
+        grid, objective, count = self.grid, self.objective, len(self.graph.outputs)
+        seen: list[Tensors] = []
+
+        def with_slopes(slopes: Tensors) -> StageInputs:
+            most, parts = self._options.micro_batches, []
+            runs = micro_batches(share.rows, grid.replica, grid.replicas, most)
+            for run, (rows, (inputs, targets)) in zip(runs, share.micro_batches):
+                own = convert_each(operator.itemgetter(run), slopes) if targets else []
+                parts.append((rows, GlobalBatch(inputs, [*targets, *own])))
+            return StageInputs(share.rows, parts)
+
+        def keep(targets: Tensors, tensors: Tensors) -> None:
+            seen.append(convert_each(np.asarray, [*targets[: 2 * count], *tensors]))
+            if observe:
+                observe(targets, tensors)
+
+        slopes: Tensors = [None] * 3 * count
+        totals, terms = forward(with_slopes(slopes), observe=keep), None
+        if grid.is_last:
+            whole = whole_batch(sum(grid.peers.allgather("gathering outputs", seen), []))
+            terms, slopes = objective.of_whole_batch(whole[: 2 * count], whole[2 * count :], scale)
+        mine, last = (terms, objective.adds_up), world().size - 1
+        terms, objective.adds_up = world().broadcast("sharing the losses", mine, last)
+        loss = objective.logs(terms)["loss"] * share.rows
+        return Totals(loss, share.rows, totals.aux_loss, terms), with_slopes(slopes)
 
     def _expected_weight(self, share: StageInputs) -> float:
         """What the gradients' sums will be divided by, if something needs that beforehand.

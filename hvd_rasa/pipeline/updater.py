@@ -1,29 +1,26 @@
-"""Turns a stage's summed gradients into one update by a plain Keras optimizer."""
+"""The update chain of a stage, which has accumulated its gradients by itself."""
 
 from __future__ import annotations
 
+import itertools
 import math
-from typing import Callable, Sequence
+from typing import Sequence
 
 import tensorflow as tf
 
 from hvd_rasa.cluster.collectives.lockstep import Lockstep
 from hvd_rasa.cluster.ranks import world
-from hvd_rasa.compat.layers import tf_variable
 from hvd_rasa.compat.optimizers import (
     OVERFLOW_IS_A_STEP,
     build_naming_slots,
-    inner_optimizer,
-    update_method,
+    scales_loss,
 )
 from hvd_rasa.compat.version import keras
 from hvd_rasa.data_parallel.agreement.comparison import DriftGuard
-from hvd_rasa.data_parallel.update.plain import RateRamp
-from hvd_rasa.data_parallel.update.skips import SkippedUpdates
+from hvd_rasa.data_parallel.update.chain import Gradient, IfFinite, RateRamp, Reduced, apply_update
 from hvd_rasa.pipeline.engine.stage import Stage
 from hvd_rasa.pipeline.engine.variables import SharedVariables
 from hvd_rasa.pipeline.layers import Span
-from hvd_rasa.util.patching import Patch, installed
 
 _KERAS_DEFAULTS = 2.0**15, 2000
 
@@ -44,7 +41,7 @@ class StageUpdater:
         self._scale, self._span, self._stage = scale, span, stage
         self._variables = list(span.trained.values())
         self._shared = SharedVariables(list(span.trained))
-        self._skips = SkippedUpdates(world().rank == 0)
+        self._guard = IfFinite(self._clip_and_apply, lambda: optimizer.iterations, not world().rank)
         self._drift = DriftGuard(peers, "Change weights on all replicas alike, or in a callback.")
         self.slots = build_naming_slots(optimizer, span.trained)
 
@@ -58,26 +55,28 @@ class StageUpdater:
             self._drift.before_update(self._variables)
         self._shared.allreduce(self._stage.sums, self._stage.used)
         norm = self._shared.global_norm(self._squares().numpy()) / (weight or 1)
-        if not math.isfinite(norm):
+        not_finite = not math.isfinite(norm)
+        if not_finite:
             self._restore_state()
-            if math.isfinite(loss) and self._scale.lower():
-                self.optimizer.iterations.assign_add(int(OVERFLOW_IS_A_STEP))
-            else:
-                self._skips.note("the gradient is not finite", int(self.optimizer.iterations))
-        elif weight:
-            limit = self.optimizer.global_clipnorm or math.inf
-            # Clips by the norm of all stages. The optimizer's own clipping then changes nothing.
-            scale = (limit / norm if norm > limit else 1) / weight * self._scale.left_in
-            self._stage.scale(tf.constant(scale, tf.float64))
-            self._apply(tuple(self._stage.used))
-            self._scale.count_update()
+        if not_finite and math.isfinite(loss) and self._scale.lower():
+            self.optimizer.iterations.assign_add(int(OVERFLOW_IS_A_STEP))
+        else:
+            self._guard(Reduced((norm, weight), not_finite, weight))
         self._stage.clear()
+
+    def _clip_and_apply(self, sizes: tuple[float, float]) -> None:
+        """Clips by the norm of all stages. The optimizer's own clipping then changes nothing."""
+        (norm, weight), limit = sizes, self.optimizer.global_clipnorm or math.inf
+        scale = (limit / norm if norm > limit else 1) / weight * self._scale.left_in
+        self._stage.scale(tf.constant(scale, tf.float64))
+        self._apply(tuple(self._stage.used))
+        self._scale.count_update()
 
     def end_training(self) -> None:
         """A collective."""
         if self.replicas > 1:
             self._drift.check(self._variables)
-        self._skips.end_training(int(self.optimizer.iterations))
+        self._guard.end_training()
         if self._variables:  # With `use_ema`, this gives them their averages.
             self.optimizer.finalize_variable_values(self._variables)
 
@@ -108,31 +107,12 @@ class StageUpdater:
     @tf.function(autograph=False)
     def _apply(self, used: Sequence[bool]) -> None:
         self.ramp.set_rate(self.optimizer)
-        pairs = [
-            (total.value(), variable)
-            for total, variable, has_gradient in zip(self._stage.sums, self._variables, used)
-            if has_gradient
-        ]
-        if pairs:
-            with installed([_one_at_a_time(self.optimizer)]):
-                self.optimizer.apply_gradients(pairs)
+        if any(used):
+            values = [total.value() for total in itertools.compress(self._stage.sums, used)]
+            gradient = Gradient(values, list(itertools.compress(self._variables, used)))
+            apply_update(self.optimizer, gradient, one_at_a_time=True)
         else:
             self.optimizer.iterations.assign_add(1)
-
-
-def _one_at_a_time(optimizer: keras.optimizers.Optimizer) -> Patch:
-    """Orders the variables' updates, since all at once would hold all their temporary tensors."""
-    before: list[tf.Operation] = []
-
-    def update(
-        stock: Callable[..., object], gradient: tf.Tensor, variable: tf.Variable, *rest: object
-    ) -> None:
-        with tf.control_dependencies(before):
-            stock(gradient, variable, *rest)
-        # An operation on a variable waits for the last write to it.
-        before[:] = [tf.raw_ops.VariableShape(input=tf_variable(variable).handle).op]
-
-    return Patch(optimizer, update_method(optimizer), update)
 
 
 def is_mixed_float16(model: keras.Model | Sequence[keras.layers.Layer]) -> bool:
@@ -153,7 +133,7 @@ class LossScale:
         self._growth_steps = None
         # The scale, and the updates since it last changed. Without scaling, this is empty.
         self.state: list[float] = []
-        if inner_optimizer(optimizer) is not optimizer:
+        if scales_loss(optimizer):
             self.state = [float(optimizer.initial_scale), 0]
             self._growth_steps = optimizer.dynamic_growth_steps
         elif self.left_in != 1:

@@ -37,18 +37,8 @@ for node in (job.node, two_nodes):
     assert private_memory() - before < 1 << 24, "a rank holds its own copy"
 
 from hvd_rasa.cluster.collectives.lockstep import Lockstep
-from hvd_rasa.cluster.collectives.shards import Sharded, ShardExchange
 
 assert Lockstep(world).comm is Lockstep(world).comm is not world.comm
-for nodes, in_bfloat16 in [("aaa", False), ("aba", False), ("aab", True), ("abc", False)]:
-    exchange = ShardExchange(Lockstep(world), nodes, in_bfloat16)
-    numbers = np.arange(14, dtype="f").reshape(7, 2)
-    matrices = [
-        Sharded(numbers * (world.rank + 1), np.array(x)) for x in ([0, 2, 3, 7], [0, 0, 7, 7])
-    ]
-    exchange.reduce_scatter("adding", matrices)
-    exchange.allgather("sharing", matrices)
-    assert all(np.array_equal(matrix.rows, numbers * 6) for matrix in matrices), nodes
 
 from hvd_rasa.cluster.control import work_stealing
 

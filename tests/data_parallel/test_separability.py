@@ -3,8 +3,8 @@
 import pytest
 import tensorflow as tf
 
+from hvd_rasa.data_parallel.input.shares import Division
 from hvd_rasa.data_parallel.separability import Analysis, Kind
-from hvd_rasa.keras_fit.shares import Division
 from hvd_rasa.keras_fit.train_step import step_wrapper
 
 keras = tf.keras

@@ -143,3 +143,11 @@ def resnet_batches(count):
 
 def loss_scale_of(optimizer):
     return float(optimizer.dynamic_scale.numpy() if KERAS_3 else optimizer.loss_scale)
+
+
+def pairwise(y, x):
+    return tf.reduce_logsumexp(x @ tf.transpose(x), 1)
+
+
+def dice(y, x):
+    return 1 - 2 * tf.reduce_sum(y * x) / tf.reduce_sum(y + x)

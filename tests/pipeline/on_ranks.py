@@ -9,6 +9,7 @@ import tensorflow as tf
 import hvd_rasa
 from examples.pipeline.transformer import transformer
 from hvd_rasa import callbacks
+from hvd_rasa.batching.epochs import shuffled
 from hvd_rasa.cluster.ranks import world
 from hvd_rasa.pipeline.engine.grid import Grid
 from hvd_rasa.pipeline.engine.links import Links
@@ -113,6 +114,7 @@ def assert_trains_as_keras(make, batches, pipeline_options, rate=0.1, **options)
         assert pipeline.train_on_batch(*batch) == pytest.approx(expected, abs=1e-4)
     assert_gathers(pipeline, weights)
     assert pipeline.gather() is (None if hvd_rasa.rank() else model)
+    return pipeline
 
 
 @pytest.mark.parametrize("replicas", [1, 2], ids=["long", "replicated"])
@@ -121,6 +123,62 @@ def test_a_tangled_functional_model(replicas):
         pytest.skip("the ranks cannot form two replicas")
     options = {"micro_batches": 3, "stages": hvd_rasa.size() // replicas, "schedule": "zero-bubble"}
     assert_trains_as_keras(models.tangle, models.tangle_batches, options, **models.TANGLE_OPTIONS)
+
+
+SUM = keras.losses.SparseCategoricalCrossentropy(reduction="sum")
+
+
+@pytest.mark.parametrize(
+    ("losses", "adds_up"),
+    [
+        ([SUM, models.dice, LOSS], False),
+        ([models.pairwise, "binary_crossentropy", LOSS], False),
+        (["sparse_categorical_crossentropy", lambda y, x: tf.abs(y - x), LOSS], True),
+    ],
+    ids=["sum-and-dice", "pairwise", "own-mean"],
+)
+def test_any_loss_of_fit(losses, adds_up):
+    """The second batch has one row, and so leaves a replica with none."""
+    options = {"loss": losses, "loss_weights": [0.2, 0.5, 2.0]}
+    options["weighted_metrics"] = {"kind": ["sparse_categorical_accuracy"]}
+
+    def batches():
+        for x, (kind, early, tags) in models.tangle_batches():
+            weights = [np.linspace(0.5, 2, len(kind), dtype="f")] * 3
+            yield x, [kind, np.float32(early), tags], weights
+
+    pipeline = assert_trains_as_keras(
+        models.tangle, batches, {"micro_batches": 3, "stages": 2}, **options
+    )
+    assert pipeline._runner.objective.adds_up is adds_up
+    model, batch = pipeline.gather(), next(batches())
+    if model:
+        model.compile(run_eagerly=True, **options)
+    expected = on_rank_0(lambda: model.test_on_batch(*batch, return_dict=True))
+    assert pipeline.evaluate([batch]) == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("is_counted", [True, False], ids=["arrays", "stream"])
+def test_input_from_shard(is_counted):
+    random = np.random.default_rng(0)
+    x, y = random.normal(size=(21, 3)).astype("f"), random.integers(2, size=21)
+    stream = tf.data.Dataset.from_tensor_slices((x, y)).filter(lambda *_: True)
+
+    def make():
+        dense = [keras.layers.Dense(4, "tanh"), keras.layers.Dense(2)]
+        return models.seeded(keras.Sequential([keras.Input([3]), *dense]))
+
+    pipeline, plain = hvd_rasa.Pipeline(make(), 2, stages=2), make()
+    pipeline.compile(sgd(), LOSS)
+    plain.compile(sgd(), LOSS, run_eagerly=True)
+    data = hvd_rasa.shard((x, y) if is_counted else stream, 10, 2, shuffle=is_counted)
+    history = pipeline.fit(data, epochs=2, validation_data=data, verbose=False).history
+    for epoch in range(2):
+        order = shuffled(21, 0, epoch) if is_counted else np.arange(21)
+        plain.fit(x[order], y[order], 10, shuffle=False, verbose=0)
+    assert_gathers(pipeline, plain.get_weights())
+    assert history["val_loss"][-1] == pytest.approx(plain.evaluate(x, y, verbose=0), abs=1e-5)
+    np.testing.assert_allclose(pipeline.predict(data), plain(x), atol=1e-5)
 
 
 def test_an_encoder_decoder_transformer():

@@ -19,12 +19,16 @@ ON_KERAS_2 = [
     f"{TEN_UPDATES}[four-1f1b-kept]",
     *ON_BOTH,
     "on_ranks.py::test_a_tangled_functional_model[replicated]",
+    "on_ranks.py::test_any_loss_of_fit[pairwise]",
+    "on_ranks.py::test_input_from_shard[stream]",
     "on_ranks.py::test_an_overflow_in_one_stage_is_skipped_by_all",
 ]
 ON_KERAS_3 = [
     f"{TEN_UPDATES}[two-gpipe-recomputed]",
     *ON_BOTH,
     "on_ranks.py::test_a_tangled_functional_model[long]",
+    "on_ranks.py::test_any_loss_of_fit[sum-and-dice]",
+    "on_ranks.py::test_input_from_shard[arrays]",
     "on_ranks.py::test_snapshots_resume_a_fit[same-stages]",
     "on_ranks.py::test_replicas_that_drift_apart_are_named",
     "on_ranks.py::test_impossible_pipelines_are_refused",

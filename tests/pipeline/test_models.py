@@ -277,7 +277,6 @@ class Summing(layers.Layer):
 @pytest.mark.parametrize(
     ("middle", "loss", "message"),
     [
-        (layers.ReLU, lambda y, x: tf.reduce_max(x @ tf.transpose(x), 1), "no pairwise loss"),
         (lambda: layers.Lambda(lambda x: x - tf.reduce_mean(x, 0), name="centre"), LOSS, "centre"),
         (lambda: Summing(name="summing"), LOSS, "summing .* no mean"),
     ],
@@ -287,3 +286,15 @@ def test_what_micro_batches_cannot_compute_is_refused(middle, loss, message):
     pipeline.compile("sgd", loss)
     with pytest.raises(hvd_rasa.HvdRasaError, match=message):
         pipeline.train_on_batch(X, Y)
+
+
+def test_a_draw_that_cannot_be_repeated_is_refused_only_if_the_loss_needs_that():
+    def train(loss):
+        noise = layers.Lambda(lambda x: x * tf.random.gamma([3], 2.0), lambda shape: shape)
+        pipeline = hvd_rasa.Pipeline([layers.Dense(3), noise], 2)
+        pipeline.compile("sgd", loss)
+        return pipeline.train_on_batch(X, X)
+
+    assert train(lambda y, x: tf.square(y - x))["loss"] > 0
+    with pytest.raises(hvd_rasa.HvdRasaError, match="RandomGamma.* a loss that is no mean"):
+        train(models.pairwise)

@@ -1,16 +1,16 @@
-"""All that follows the allreduce, as one function that needs nothing from the host."""
+"""The links after the reduction, as one function that needs nothing from the host."""
 
 from __future__ import annotations
 
 import functools
-from typing import Callable, ContextManager, Mapping, NamedTuple, Sequence
+from typing import Callable, NamedTuple, Sequence
 
 import tensorflow as tf
 
 from hvd_rasa.compat.graphs import replacing_cond, written_by
+from hvd_rasa.data_parallel.update.chain import Gradient, IfFinite, Reduced, is_not_finite
 from hvd_rasa.data_parallel.update.layout import Layout
-from hvd_rasa.data_parallel.update.plain import PlainUpdate
-from hvd_rasa.data_parallel.update.skips import SkipCounter
+from hvd_rasa.data_parallel.update.reduction import Sums
 from hvd_rasa.util.patching import installed
 
 
@@ -23,71 +23,41 @@ class Packed(NamedTuple):
     arguments: Sequence[tf.Tensor]
 
 
-class CompiledUpdate:
+class Compiled:
+    """Each function takes a gradient that is summed over ranks, and runs `guard` on it."""
+
     def __init__(
-        self,
-        plain: PlainUpdate,
-        layout: Layout,
-        jit_compile: bool,
-        at_end: Callable[[tf.Tensor], None],
+        self, guard: IfFinite, layout: Layout, checks: Callable[[], bool], jit_compile: bool
     ) -> None:
-        """`at_end` is traced after the update, and is told whether that was applied."""
-        self._plain, self._layout, self._at_end = plain, layout, at_end
-        self.skipped = SkipCounter()
+        """`checks` says whether a gradient that is not finite is for `guard` to skip."""
 
-        def compiled(function: Callable[..., None], *shapes: list[int]) -> Callable[..., None]:
-            signature = [tf.TensorSpec(shape, layout.dtype) for shape in shapes]
-            return tf.function(function, signature, autograph=False, jit_compile=jit_compile)
+        def update(gradient: object, checked: Sequence[tf.Tensor], weight: object = 1) -> None:
+            # A GPU would have to send a predicate to the host, so no `tf.cond` may stay a branch.
+            with installed([replacing_cond(_select)]):
+                guard.counting(Reduced(gradient, checks() and is_not_finite(checked), weight))
 
-        def from_packed(unpack: Callable[..., Sequence[tf.Tensor]]) -> Callable[..., None]:
-            def update(vector: tf.Tensor, *arguments: tf.Tensor) -> None:
-                mean = layout.join(unpack(vector, *arguments))
-                self._update(mean, tf.constant(True), {}, checked=vector)
+        def of_sums(buckets: Sequence[tf.Tensor], weight: tf.Tensor, uses: tf.Tensor) -> None:
+            update(Sums(buckets, weight, uses), buckets, weight)
 
-            return tf.function(update, autograph=False, jit_compile=jit_compile)
+        def of_mean(vector: tf.Tensor) -> None:
+            update(Gradient(layout.split(vector), layout.variables), [vector])
 
-        self.from_packed = functools.lru_cache(None)(from_packed)
-        self.from_mean = compiled(self._from_mean, [layout.length])
-        self.from_sums = compiled(self._from_sums, [layout.length], [], [len(layout.variables)])
+        def of_packed(unpack: Callable[..., Sequence[tf.Tensor]]) -> Callable[..., None]:
+            def run(vector: tf.Tensor, *arguments: tf.Tensor) -> None:
+                values = layout.split(layout.join(unpack(vector, *arguments)))
+                update(Gradient(values, layout.variables), [vector])
 
-    def _from_mean(self, gradient: tf.Tensor) -> None:
-        self._update(gradient, tf.constant(True), {})
+            return compiled(run)
 
-    def _from_sums(self, gradient: tf.Tensor, weight: tf.Tensor, uses: tf.Tensor) -> None:
-        """The arguments are those of `Sums`."""
-        self._update(gradient / weight, weight > 0, dict(enumerate(tf.unstack(uses > 0))))
-
-    def _update(
-        self,
-        mean: tf.Tensor,
-        is_due: tf.Tensor,
-        used: Mapping[int, tf.Tensor],
-        checked: tf.Tensor | None = None,
-    ) -> None:
-        """`checked` is a shorter vector with the same numbers as `mean`, apart from zeros."""
-        finite = tf.reduce_all(tf.math.is_finite(mean if checked is None else checked))
-        accepted = tf.constant(True) if self._plain.scales_loss else finite
-
-        def apply() -> None:
-            self._plain.apply(self._layout.split(mean), self._layout.variables, used)
-
-        with branchless():
-            tf.cond(is_due & accepted, apply, lambda: None)
-            self.skipped.count(applied=is_due & accepted, skipped=is_due & ~accepted)
-            self._at_end(is_due & finite)
-
-
-def branchless() -> ContextManager[None]:
-    """Meanwhile, a traced `tf.cond` runs both of its branches, and keeps the effects of one.
-
-    A GPU would have to send the predicate to the host.
-    """
-    return installed([replacing_cond(_select)])
+        compiled = functools.partial(tf.function, autograph=False, jit_compile=jit_compile)
+        self.of_sums, self.of_packed = compiled(of_sums), functools.lru_cache(None)(of_packed)
+        self.of_mean = compiled(of_mean, [tf.TensorSpec([layout.length], layout.dtype)])
 
 
 def _select(
     predicate: tf.Tensor, if_true: Callable[[], object], if_false: Callable[[], object]
 ) -> object:
+    """Runs both branches of a `tf.cond`, and keeps the effects of one."""
     first, second = _traced(if_true), _traced(if_false)
     written = {
         id(handle): (handle, dtype)

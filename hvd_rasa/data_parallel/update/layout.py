@@ -1,17 +1,24 @@
-"""Tensor fusion: lays all gradients end to end, so that an update needs few allreduces."""
+"""How gradients lie while they travel: end to end, so that an update needs few allreduces.
+
+As in Horovod, the gradient of a large `Embedding` goes apart, as rows that are allgathered. Only
+CPUs do that: a GPU adds repeated rows in no fixed order, and ranks that each did so would drift.
+"""
 
 from __future__ import annotations
 
 import functools
 import math
-from typing import Callable, Sequence
+from typing import Callable, NamedTuple, Sequence
 
 import tensorflow as tf
 
-from hvd_rasa.compat.layers import tf_variable, variable_key, variable_name
+from hvd_rasa.cluster.collectives.backend import Backend, MpiBackend
+from hvd_rasa.cluster.job import current_job
+from hvd_rasa.compat.layers import own_name, tf_variable, variable_key, variable_name
 from hvd_rasa.errors import HvdRasaError
 
 BUCKET = 1 << 23  # Values. A smaller message would spend too much of its time in latency.
+LARGE = 1 << 20  # With fewer weights, the whole gradient is as quick as another collective.
 _ALL = slice(None)
 
 
@@ -30,27 +37,27 @@ class Layout:
                 raise HvdRasaError(f"{variable_name(variable)} is {dtype.name}, not a float.")
         self.dtype = tf.float64 if tf.float64 in dtypes else tf.float32
         self.apart = [place for place, v in enumerate(self.variables) if goes_apart(v)]
-        self._lengths = [
+        self.lengths = [
             0 if place in self.apart else math.prod(variable.shape)
             for place, variable in enumerate(self.variables)
         ]
 
     @property
     def length(self) -> int:
-        return sum(self._lengths)
+        return sum(self.lengths)
 
     @functools.cached_property
     def buckets(self) -> list[slice]:
         """Runs of variables, each of which is reduced as soon as the backward pass has left it."""
         ends, filled = [len(self.variables)], 0
         for place in reversed(range(len(self.variables))):
-            if filled >= BUCKET and any(self._lengths[: place + 1]):
+            if filled >= BUCKET and any(self.lengths[: place + 1]):
                 ends, filled = [place + 1, *ends], 0
-            filled += self._lengths[place]
+            filled += self.lengths[place]
         return list(map(slice, [0, *ends], ends))
 
     def in_buckets(self, vector: tf.Tensor) -> list[tf.Tensor]:
-        return tf.split(vector, [sum(self._lengths[bucket]) for bucket in self.buckets])
+        return tf.split(vector, [sum(self.lengths[bucket]) for bucket in self.buckets])
 
     @property
     def matrix_shapes(self) -> list[tuple[int, int]]:
@@ -59,7 +66,7 @@ class Layout:
         return [(math.prod(shape[:-1]), shape[-1]) for shape in shapes]
 
     def matrices(self, vector: tf.Tensor) -> list[tf.Tensor]:
-        return list(map(tf.reshape, tf.split(vector, self._lengths), self.matrix_shapes))
+        return list(map(tf.reshape, tf.split(vector, self.lengths), self.matrix_shapes))
 
     def arrange(
         self, gradients: Sequence[tf.Tensor | None], variables: Sequence[tf.Variable]
@@ -88,16 +95,52 @@ class Layout:
             tf.reshape(part, [length])
             if length and part is not None
             else tf.zeros([length], self.dtype)
-            for part, length in zip(arranged[bucket], self._lengths[bucket])
+            for part, length in zip(arranged[bucket], self.lengths[bucket])
         ]
         return tf.concat(parts, 0)
 
-    def split(self, vector: tf.Tensor) -> list[tf.Tensor]:
+    def split(self, vector: tf.Tensor, bucket: slice = _ALL) -> list[tf.Tensor]:
         """The variables that go apart get an empty vector."""
-        parts = tf.split(vector, self._lengths)
+        parts = tf.split(vector, self.lengths[bucket])
         return [
             part
             if place in self.apart
             else tf.cast(tf.reshape(part, v.shape), tf_variable(v).dtype)
-            for place, (part, v) in enumerate(zip(parts, self.variables))
+            for part, (place, v) in zip(parts, list(enumerate(self.variables))[bucket])
         ]
+
+
+def may_travel_as_rows(variable: tf.Variable, backend: Backend) -> bool:
+    """By name and size, since a rank that never sees a gradient must choose the same variables."""
+    on_cpus = isinstance(backend, MpiBackend) and not any(x.gpu for x in current_job().devices)
+    is_table = own_name(variable) == "embeddings" and len(variable.shape) == 2
+    return on_cpus and is_table and math.prod(variable.shape) >= LARGE
+
+
+class Rows(NamedTuple):
+    """A gradient. A row that occurs several times stands for their sum."""
+
+    indices: tf.Tensor
+    values: tf.Tensor
+
+    @classmethod
+    def of(
+        cls, gradient: tf.Tensor | tf.IndexedSlices | None, variable: tf.Variable, dtype: tf.DType
+    ) -> Rows:
+        height, width = variable.shape
+        if gradient is None:
+            return cls(tf.zeros([0], tf.int64), tf.zeros([0, width], dtype))
+        if not isinstance(gradient, tf.IndexedSlices):
+            gradient = tf.IndexedSlices(
+                tf.ensure_shape(gradient, [height, width]), tf.range(height)
+            )
+        values = tf.reshape(tf.cast(gradient.values, dtype), [-1, width])
+        return cls(tf.cast(gradient.indices, tf.int64), values)
+
+    def times(self, factor: tf.Tensor) -> Rows:
+        """An empty batch may well give NaN, and its factor of 0 must leave nothing."""
+        return Rows(self.indices, tf.math.multiply_no_nan(self.values, factor))
+
+    def as_slices(self, variable: tf.Variable) -> tf.IndexedSlices:
+        values = tf.cast(self.values, tf_variable(variable).dtype)
+        return tf.IndexedSlices(values, self.indices, tf.constant(list(variable.shape), tf.int64))

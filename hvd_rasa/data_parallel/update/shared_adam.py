@@ -1,4 +1,4 @@
-"""Adam on weights that all the workers of a node read in place.
+"""The links that reduce and apply, for Adam on weights that a node's workers read in place.
 
 Each worker adds the dense weights' gradient into a vector of its own. It then owns a part of the
 weights: it adds up that part of everyone's vectors, and updates it. A table's gradient is never
@@ -18,6 +18,7 @@ from hvd_rasa.cluster.collectives.backend import backend_for
 from hvd_rasa.cluster.collectives.workers import Workers
 from hvd_rasa.cluster.report import stopwatch
 from hvd_rasa.data_parallel.options import AdamSettings
+from hvd_rasa.data_parallel.update.chain import Reduced
 from hvd_rasa.kernels.adam import adam
 from hvd_rasa.kernels.arrays import zeros
 from hvd_rasa.kernels.rows import find_columns, look_up_gradient
@@ -143,25 +144,26 @@ class SharedAdam:
         if workers.nodes > 1:
             workers.barrier()
 
-    def apply(self, gradient: SharedGradient) -> list[int]:
-        """A collective. Makes the update, or returns the ranks whose gradient is not finite."""
+    def reduce(self, gradient: SharedGradient) -> Reduced:
+        """A collective. Within one node, `apply` adds up the vectors as it goes."""
         workers, sums = self._workers, self.gradients
         self._is_bad[workers.group.rank] = not gradient.is_finite
         workers.barrier()
         if workers.nodes > 1:
             workers.each(lambda worker: self._summed(worker, sums))
-            sums = sums[:1]
             self.add_up(
                 "summing gradients", sums[0], gradient.published, self._is_bad, is_exact=False
             )
-        if self._is_bad.any():
-            return np.flatnonzero(self._is_bad).tolist()
+        return Reduced(gradient, self._is_bad)
+
+    def apply(self, gradient: SharedGradient) -> None:
+        workers = self._workers
+        sums = self.gradients[:1] if workers.nodes > 1 else self.gradients
         self.updates += 1
         rate, beta_1, beta_2, *_ = self._settings
         correction = math.sqrt(1 - beta_2**self.updates) / (1 - beta_1**self.updates)
         self._rates = np.append(self._rates, np.float32(rate * gradient.rate_scale * correction))
         workers.each(lambda worker: self._update(worker, sums, gradient.products))
-        return []
 
     def finish(self) -> float:
         """A collective. Brings all rows up to date. Returns the sum of this rank's part of the L2

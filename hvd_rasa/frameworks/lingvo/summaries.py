@@ -56,7 +56,6 @@ class Summaries:
         """A collective. `learned` is of this stage's update, and `known` of the whole batch."""
         sums = dict(zip(metrics, self._sums.numpy())) if tf.is_tensor(self._sums) else {}
         by_rank = world().allgather("adding up summaries", (sums, learned))
-        self.discard()
         if world().rank:
             return
         last_stages = [theirs for theirs, _ in by_rank if theirs]

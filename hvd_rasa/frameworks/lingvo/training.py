@@ -10,7 +10,7 @@ from lingvo.core.hyperparams import Params
 
 from hvd_rasa.cluster.job import current_job
 from hvd_rasa.cluster.ranks import world
-from hvd_rasa.data_parallel.update.skips import SkippedUpdates
+from hvd_rasa.data_parallel.update.chain import IfFinite, Reduced
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.frameworks.lingvo.cells import Cells
 from hvd_rasa.frameworks.lingvo.checkpoints import Checkpoints, claim, find_latest
@@ -114,7 +114,8 @@ class _Steps:
         self._apply = make_update(task, self._stage, grid)
         self._is_sum, self._keys = task.params.train.sum_loss_across_tokens_in_batch, keys
         self._summaries = Summaries(flags.folder, grid.stages, self._batches, self._is_sum)
-        self._skips = SkippedUpdates(world().rank == 0)
+        # The task's own learner sees to a gradient that is not finite.
+        self._guard = IfFinite(self._learn, lambda: self.step, world().rank == 0, "the loss")
 
     @property
     def step(self) -> int:
@@ -162,16 +163,16 @@ class _Steps:
             share, self.step, *self._options, loss_weight=weight, observe=self._summaries.observe
         )
         self._shared.allreduce(self._stage.sums, self._stage.used)
-        if math.isfinite(totals.loss):
-            learned = self._apply(totals.weight if by_tokens or not self._is_sum else 1.0)
-            known = {
-                "num_samples_in_batch": share.rows,
-                "total_samples": self.position().examples,
-            }
-            self._summaries.write(self.step, self._cells.metrics, learned, known)
-        else:
-            self._summaries.discard()
-            self._skips.note("the loss is not finite", self.step)
+        divisor = totals.weight if by_tokens or not self._is_sum else 1.0
+        self._guard(Reduced((divisor, share.rows), not math.isfinite(totals.loss)))
+        self._summaries.discard()
         self._stage.clear()
         self._totals, self._tokens = totals, self._tokens + totals.weight
         return share.rows
+
+    def _learn(self, sizes: tuple[float, int]) -> None:
+        """Takes what the stage's sums are divided by, and the rows of the batch."""
+        divisor, rows = sizes
+        learned = self._apply(divisor)
+        known = {"num_samples_in_batch": rows, "total_samples": self.position().examples}
+        self._summaries.write(self.step, self._cells.metrics, learned, known)

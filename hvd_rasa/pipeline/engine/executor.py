@@ -89,10 +89,10 @@ class Executor:
     def infer(self, share: StageInputs, observe: Observer | None = None) -> Totals:
         return self._run(share, None, _forward_only(share), observe=observe)
 
-    def dry_run(self, share: StageInputs, step: int) -> Totals:
+    def dry_run(self, share: StageInputs, step: int, observe: Observer | None = None) -> Totals:
         """The totals that `train` will find. It changes nothing."""
         restore = self.stage.saved_state()
-        totals = self._run(share, step, _forward_only(share), recompute=True)
+        totals = self._run(share, step, _forward_only(share), recompute=True, observe=observe)
         restore()
         return totals
 

@@ -56,7 +56,7 @@ class Stage:
 
         def backward(seeds: Tensors, split: bool) -> tuple[Tensors, Callable[[], object] | None]:
             if not keep:
-                _require_repeatable(passes.unkeyed_draws)
+                self.require_repeatable()
                 restore = self.saved_state()
                 activations.update(passes.forward(arguments)[1])
                 restore()
@@ -65,6 +65,15 @@ class Stage:
             return downstream, rest
 
         return outputs, backward
+
+    def require_repeatable(self) -> None:
+        """For a forward pass that has run once, and must now give the same again."""
+        if draws := [draw for passes in self._passes.values() for draw in passes.unkeyed_draws]:
+            raise HvdRasaError(
+                f"A layer draws random numbers with {draws[0]}, which would give others when "
+                "activations are recomputed, as with recompute=True or a loss that is no mean. Use "
+                "tf.random.uniform."
+            )
 
     def saved_state(self) -> Callable[[], None]:
         """Returns a function that undoes what forward passes have changed since."""
@@ -140,14 +149,6 @@ def _add(total: tf.Variable, gradient: tf.Tensor | tf.IndexedSlices | None) -> t
         rows = {"indices": gradient.indices, "updates": gradient.values}
         return tf.raw_ops.ResourceScatterAdd(resource=total.handle, **rows)
     return None if gradient is None else total.assign_add(gradient, read_value=False)
-
-
-def _require_repeatable(unkeyed_draws: Sequence[str]) -> None:
-    if unkeyed_draws:
-        raise HvdRasaError(
-            f"A layer draws random numbers with {unkeyed_draws[0]}, which would give others when "
-            "activations are recomputed. Turn recomputation off, or use tf.random.uniform."
-        )
 
 
 class AnyShape(Generic[T]):

@@ -19,9 +19,9 @@ def find_no_drift(module):
     module.DriftGuard._next_interval = lambda *_: 1 << 40  # Counts must not depend on the clock.
 
 
-@when_imported("hvd_rasa.data_parallel.update.skips")
+@when_imported("hvd_rasa.data_parallel.update.chain")
 def find_no_skips(module):
-    module.SkippedUpdates.note_counts = lambda *_: None
+    module.IfFinite._record = lambda *_: None
 
 
 @when_imported("hvd_rasa.data_parallel.update.synchroniser")

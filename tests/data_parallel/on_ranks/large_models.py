@@ -6,7 +6,7 @@ import tensorflow as tf
 
 import hvd_rasa
 from hvd_rasa.cluster.collectives.backend import MpiBackend, world_backend
-from hvd_rasa.data_parallel.update import embeddings, layout
+from hvd_rasa.data_parallel.update import layout
 from tests.data_parallel.on_ranks.problem import (
     EXAMPLES,
     RANKS,
@@ -28,7 +28,7 @@ optimizers = keras.optimizers
 
 @pytest.fixture(autouse=True)
 def small_counts_as_large(monkeypatch):
-    monkeypatch.setattr(embeddings, "LARGE", 1)
+    monkeypatch.setattr(layout, "LARGE", 1)
     monkeypatch.setattr(layout, "BUCKET", 10)
 
 

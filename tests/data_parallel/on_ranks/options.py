@@ -8,7 +8,6 @@ import hvd_rasa
 from hvd_rasa.cluster.collectives.backend import HorovodBackend, world_backend
 from hvd_rasa.cluster.collectives.group import Group
 from hvd_rasa.cluster.collectives.lockstep import Lockstep
-from hvd_rasa.cluster.collectives.shards import ShardExchange
 from hvd_rasa.cluster.job import current_job
 from hvd_rasa.cluster.ranks import world
 from hvd_rasa.compat.optimizers import build_optimizer, is_built, optimizer_state
@@ -210,6 +209,17 @@ def test_a_hook_that_clips_hides_no_overflow_from_the_loss_scaler(options):
     assert float(scaler.scale_loss(1.0) if KERAS_3 else scaler.loss_scale) == 2**14
 
 
+def test_shards_take_a_hook_and_hold_only_their_part_of_the_moments():
+    ours, theirs, plain = make_variables(), make_variables(), adam()
+    optimizer = distributed(adam(), 1, after_reduction=gate, **SHARDED)
+    for step in (0, 1):
+        optimizer.apply_gradients(zip(gradients_on(RANK, step), ours), weight=RANK + 1)
+        plain.apply_gradients(zip(gate(mean_gradients(step), theirs), theirs))
+    assert_close(ours, theirs)
+    held = synchroniser_of(optimizer)._sharded._moments[0].shape[0]
+    assert abs(held - sum(map(np.prod, SHAPES)) / RANKS) < 1
+
+
 @several_ranks
 @pytest.mark.parametrize("options", [SPARSE, {**SHARDED, **SPARSE}])
 def test_only_the_rows_in_use_travel(options, monkeypatch):
@@ -220,12 +230,7 @@ def test_only_the_rows_in_use_travel(options, monkeypatch):
         sent.extend(vector.shape[0] for vector in vectors)
         return type(backend).allreduce(backend, doing, *vectors)
 
-    def scatter(self, doing, matrices, stock=ShardExchange.reduce_scatter):
-        sent.extend(matrix.rows.size for matrix in matrices)
-        return stock(self, doing, matrices)
-
     monkeypatch.setattr(backend, "allreduce", allreduce)
-    monkeypatch.setattr(ShardExchange, "reduce_scatter", scatter)
     optimizer.apply_gradients(zip(gradients_on(RANK, 0), variables))
     assert 600 < sum(sent) < 600 * 16 / 5
 
@@ -258,8 +263,7 @@ def test_an_adapter_applies_its_own_sum_on_its_own_ranks(is_alone, monkeypatch, 
     ranks = Lockstep(Group() if is_alone else current_job().world)
     optimizer = distributed(adam(), 1, after_reduction=gate, ranks=ranks, **COMPILED)
     optimizer.build(ours)
-    driver, applied = synchroniser_of(optimizer), tf.Variable(0.0)
-    driver.after_update = lambda was_applied: applied.assign_add(tf.cast(was_applied, tf.float32))
+    driver = synchroniser_of(optimizer)
     share = (RANK + 1) / sum(range(RANKS + 1))
 
     def skip(times):
@@ -272,21 +276,21 @@ def test_an_adapter_applies_its_own_sum_on_its_own_ranks(is_alone, monkeypatch, 
         driver.apply_summed(flat(mine) * (1 if is_alone else share))
         plain.apply_gradients(zip(gate(mean_gradients(step), theirs), theirs))
     assert_close([*ours, *optimizer_state(optimizer)], [*theirs, *optimizer_state(plain)])
-    assert float(applied) == 3 and driver.compiled_update.experimental_get_tracing_count() == 1
+    assert driver.compiled_update.experimental_get_tracing_count() == 1
     assert audit(driver.compiled_update.get_concrete_function()) == ([], [], [])
 
-    driver.skips.name = "DIET"
-    driver.report_skips()
-    driver.end_training()
+    driver.guard.name = "DIET"
+    driver.guard.report()
+    driver.guard.end_training()
     warning = "skipped 4 updates on all ranks: in DIET, the gradient is not finite"
     assert capfd.readouterr().err.count(warning) == (RANK == 0)
     skip(3)
     with pytest.raises(hvd_rasa.HvdRasaError, match="ended with 3 skipped updates in a row"):
-        driver.end_training()
+        driver.guard.end_training()
     skip(2)
     driver.apply_summed(flat(mean_gradients(0)))
     with pytest.raises(hvd_rasa.HvdRasaError, match=r"5 updates in a row .* in DIET"):
-        driver.report_skips()
+        driver.guard.report()
 
     distributed_optimizer.undistribute(optimizer)
     assert vars(optimizer).keys() == vars(plain).keys()
@@ -329,8 +333,6 @@ def test_no_optimizer_leaves_a_branch_or_moves_on_a_skip(make):
         (lambda: adam(use_ema=True), SHARDED, "use_ema"),
         (lambda: keras.mixed_precision.LossScaleOptimizer(adam()), SHARDED, "LossScaleOptimizer"),
         (adam, {**SHARDED, **COMPILED}, "with jit_compile"),
-        (adam, {**SHARDED, "after_reduction": gate}, "with after_reduction"),
-        (adam, {**SHARDED, "compression": "float16"}, "float16"),
         (adam, {"sparse_rows": "no"}, "sparse_rows"),
         (adam, {"after_reduction": 1}, "after_reduction"),
     ],

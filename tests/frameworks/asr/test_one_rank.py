@@ -20,7 +20,6 @@ from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.frameworks.asr.command import import_framework
 from hvd_rasa.frameworks.asr.data.audio import decode_file
 from hvd_rasa.frameworks.asr.fit.epochs import Validation
-from hvd_rasa.frameworks.asr.fit.updater import fuse_adam
 from hvd_rasa.frameworks.asr.flags import read_flags, read_save_flags
 from hvd_rasa.frameworks.asr.project import load_pretrained, load_project
 from hvd_rasa.frameworks.asr.saving import save
@@ -281,27 +280,6 @@ def test_fresh_weights_are_stocks(here, model):
     stock = keras_util.model_from_config(Config("config.yml", repodir=".").model_config)
     stock.make(batch_size=2)
     np.testing.assert_equal(ours.get_weights(), stock.get_weights())
-
-
-@pytest.mark.parametrize("kind", [keras.optimizers.Adam, keras.optimizers.AdamW])
-def test_fused_adam_is_keras(kind):
-    results = []
-    for is_fused in (False, True):
-        random = np.random.default_rng(0)
-        weights = [keras.Variable(random.normal(size=x), dtype="float32") for x in [(3, 4), (5,)]]
-        rate = keras.optimizers.schedules.ExponentialDecay(0.1, 1, 0.5)
-        optimizer = kind(rate, beta_2=0.98, epsilon=0.01, weight_decay=0.1, global_clipnorm=2.0)
-        optimizer.build(weights)
-        if is_fused:
-            fuse_adam(optimizer, weights)
-        apply = tf.function(optimizer.apply)
-        for _ in range(4):
-            gradients = [tf.constant(random.normal(size=x.shape), tf.float32) for x in weights]
-            apply(gradients)
-        graph = apply.get_concrete_function(gradients).graph
-        assert any(op.type == "ResourceApplyAdam" for op in graph.get_operations()) == is_fused
-        results.append(np.hstack([np.ravel(x) for x in [*weights, *optimizer.variables]]))
-    np.testing.assert_allclose(*results, atol=1e-6)
 
 
 def test_a_subclass_with_its_own_loss_gets_the_logits(here):

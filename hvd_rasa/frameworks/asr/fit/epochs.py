@@ -101,7 +101,7 @@ class SpeechTrainer:
 
     def end_training(self) -> None:
         model = self._project.model
-        self._updater.skips.end_training(int(model.optimizer.iterations))
+        self._updater.guard.end_training()
         model.optimizer.finalize_variable_values(model.trainable_weights)
 
 

@@ -1,4 +1,4 @@
-"""One update: accumulates a rank's micro-batches, and allreduces if all ranks' were finite."""
+"""One update: gives a rank's micro-batches to the update chain, and names the clips of a skip."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import gc
 import math
 from typing import Iterable, NamedTuple, Sequence
 
-import keras
 import numpy as np
 import tensorflow as tf
 
@@ -16,11 +15,8 @@ from hvd_rasa.cluster.devices.allocator import return_freed_memory
 from hvd_rasa.cluster.job import current_job
 from hvd_rasa.cluster.ranks import world
 from hvd_rasa.cluster.report import stopwatch
-from hvd_rasa.compat.layers import tf_variable
-from hvd_rasa.compat.optimizers import UPDATE_ALL, adam_moments, inner_optimizer
 from hvd_rasa.data_parallel import batch_norm
 from hvd_rasa.data_parallel.randomness import key_of
-from hvd_rasa.data_parallel.update.skips import SkippedUpdates
 from hvd_rasa.data_parallel.update.synchroniser import synchronisers_of
 from hvd_rasa.data_parallel.weighting import micro_batch_weight
 from hvd_rasa.errors import HvdRasaError
@@ -29,7 +25,6 @@ from hvd_rasa.frameworks.asr.fit.noise import GradientNoise, WeightNoise
 from hvd_rasa.frameworks.asr.project import SEED, Project, config_errors
 from hvd_rasa.frameworks.asr.step.program import SpeechPass
 from hvd_rasa.keras_fit.public import DistributedOptimizer
-from hvd_rasa.util.patching import attach
 
 _MOST_NAMED = 10
 Step = Sequence[tuple[MicroBatch, Batch]]
@@ -62,20 +57,20 @@ class SpeechUpdater:
                 noise = GradientNoise(model.optimizer, learning.gradn_config)
         optimizer = DistributedOptimizer(model.optimizer, plan.micro_batches, after_reduction=noise)
         optimizer.build(model.trainable_weights)
-        fuse_adam(optimizer, model.trainable_weights)
         (self._synchroniser,) = synchronisers_of(model)
         self._synchroniser.prepare(model.trainable_weights)
         # TensorFlow would trace the step twice if these variables were made in it.
         micro_batch_weight()
         ordering_counter()
         self._has_updated = False
-        self._scales_loss = inner_optimizer(optimizer) is not optimizer
         with config_errors(project.flags.config_path, "learning_config.gwn_config"):
             self._weight_noise = WeightNoise(model, learning.gwn_config)
         self._statistics = [x.value for x in batch_norm.moving_statistics(model)]
         batch_norm.synchronise_batch_norm(model)
         self._weights = [(weight, weight.trainable) for weight in model.weights]
-        self.skips = SkippedUpdates(world().rank == 0)
+        self.guard, self._is_skipped = self._synchroniser.guard, False
+        # The clips at fault are looked for afterwards, outside the update's graph.
+        self.guard.on_skip = lambda *_: setattr(self, "_is_skipped", True)
 
     def dry_run(self, batch: Batch) -> None:
         """Traces or compiles for this batch's shape, and leaves the model unchanged."""
@@ -90,7 +85,7 @@ class SpeechUpdater:
                 f"A callback has changed whether {changed[0]} is trainable. Use the config."
             )
         statistics = self._read_statistics()
-        counts, figures = [], []
+        counts, means = [], []
         phase = "compute" if self._has_updated else "preparation"  # The first has the tracing.
         with stopwatch.phase(phase), self._weight_noise.added():
             for number, (micro_batch, batch) in enumerate(step):
@@ -98,25 +93,21 @@ class SpeechUpdater:
                 outcome = self.program.run(batch, _key(*position, number))
                 if clips:
                     counts.append(clips)
-                    figures += [
-                        tf.cast(x, tf.float32) for x in (outcome.loss, outcome.gradient_is_finite)
-                    ]
+                    means.append(tf.cast(outcome.loss, tf.float32))
                 if number + 1 < len(step):
                     self._add(outcome.gradients, tf.constant(clips), tf.constant(False))
             # One download serves all micro-batches, so that none waits for the one before it.
-            means, are_finite = tf.stack(figures).numpy().reshape(-1, 2).T.tolist()
-        loss = Loss().plus(*(Loss(mean * count, count) for mean, count in zip(means, counts)))
-        # With loss scaling, the optimizer handles an overflow: no clip is at fault.
-        finite = self._scales_loss or all(are_finite)
+            mine = Loss(float(np.dot(tf.stack(means), np.array(counts, float))), sum(counts))
         with stopwatch.phase("waiting"):
-            losses, finite_by_rank = zip(*world().allgather("agreeing on a step", (loss, finite)))
-        loss = Loss().plus(*losses)
-        if not (all(finite_by_rank) and math.isfinite(loss.total)):
+            loss = Loss().plus(*world().allgather("adding up losses", mine))
+        self._is_skipped = not math.isfinite(loss.total)
+        if not self._is_skipped:
+            with stopwatch.phase("communication" if self._has_updated else phase):
+                self._add(outcome.gradients, tf.constant(clips), tf.constant(True))
+        if self._is_skipped:
             self._write_statistics(statistics)
             self._skip(step)
             return Loss()
-        with stopwatch.phase("communication" if self._has_updated else phase):
-            self._add(outcome.gradients, tf.constant(clips), tf.constant(True))
         if not self._has_updated:
             self._has_updated = True
             if not gc.isenabled():
@@ -135,7 +126,7 @@ class SpeechUpdater:
         if len(clips) > _MOST_NAMED:
             names.append(f"and {len(clips) - _MOST_NAMED} more")
         cause = f"the loss or its gradient is not finite, on {', '.join(names)}"
-        self.skips.note(cause, int(self._model.optimizer.iterations))
+        self.guard.note(cause, int(self._model.optimizer.iterations))
 
     def _suspects(self, step: Step) -> Iterable[tuple[int, bool]]:
         """Finds the bad clips in inference mode, since batch norm spreads one's NaN to all."""
@@ -159,28 +150,3 @@ class SpeechUpdater:
 
 def _key(*position: int) -> np.ndarray:
     return key_of(SEED, world().rank, *position)
-
-
-def fuse_adam(optimizer: keras.optimizers.Optimizer, weights: Sequence[keras.Variable]) -> None:
-    """Keras's Adam by TensorFlow's fused kernel: one operation a variable, in place of thirty.
-
-    Other optimizers are left as they are. Clipping, decay and averaging stay Keras's.
-    """
-    adam = inner_optimizer(optimizer)
-    is_adam = type(adam) in (keras.optimizers.Adam, keras.optimizers.AdamW) and not adam.amsgrad
-    if not is_adam or any(weight.dtype != "float32" for weight in weights):
-        return
-
-    def update_all(
-        gradients: Sequence[tf.Tensor], variables: Sequence[keras.Variable], rate: tf.Tensor
-    ) -> None:
-        step = tf.cast(adam.iterations + 1, tf.float32)
-        given = {"lr": rate, "beta1": adam.beta_1, "beta2": adam.beta_2, "epsilon": adam.epsilon}
-        shared = {name: tf.cast(value, tf.float32) for name, value in given.items()}
-        shared.update(beta1_power=shared["beta1"] ** step, beta2_power=shared["beta2"] ** step)
-        for gradient, variable in zip(gradients, variables):
-            state = (variable, *adam_moments(adam, variable))
-            weight, first, second = (tf_variable(x).handle for x in state)
-            tf.raw_ops.ResourceApplyAdam(var=weight, m=first, v=second, grad=gradient, **shared)
-
-    attach(adam, UPDATE_ALL, update_all)

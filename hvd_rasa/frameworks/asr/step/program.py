@@ -45,7 +45,6 @@ class Inputs(NamedTuple):
 class PassResult(NamedTuple):
     loss: tf.Tensor  # The mean over the clips that are present, with the regularisers.
     clip_losses: tf.Tensor
-    gradient_is_finite: tf.Tensor = True
     gradients: list[tf.Tensor | None] | None = None
 
 
@@ -128,8 +127,7 @@ class SpeechPass:
                 scaled = model.optimizer.scale_loss(outcome.loss)
             sparse = tape.gradient(scaled, model.trainable_weights)
         gradients = [None if x is None else tf.convert_to_tensor(x) for x in sparse]
-        total = tf.add_n([tf.nn.l2_loss(x) for x in gradients if x is not None])
-        return outcome._replace(gradient_is_finite=tf.math.is_finite(total), gradients=gradients)
+        return outcome._replace(gradients=gradients)
 
     def _signature(self, inputs: Inputs) -> Inputs:
         def spec(is_static: bool, tensor: tf.Tensor | None) -> tf.TensorSpec | None:

@@ -65,8 +65,8 @@ class DeviceEngine:
         )
         synchroniser = synchroniser_of(self._optimizer)
         assert synchroniser
-        self._synchroniser, synchroniser.built_for = synchroniser, model.trainable_variables
-        synchroniser.skips.name, synchroniser.skips.shown = task.name, group.rank == root
+        self._guard, synchroniser.built_for = synchroniser.guard, model.trainable_variables
+        self._guard.name, self._guard.shown = task.name, group.rank == root
         self._penalty = tf.Variable(0.0, trainable=False)
         self._tags: dict[str, tf.Variable] = {}
         self._rate_scale, self._steps = 1.0, 0
@@ -96,7 +96,7 @@ class DeviceEngine:
                 self._run(calls, step.training, decodes, rate_scale)
         self._steps += step.training
         if step.training and self._steps % _REPORT_EVERY == 0:
-            self._synchroniser.report_skips()
+            self._guard.report()
 
     def gradient(self, calls: Sequence[Call], decodes: bool) -> Traced:
         """A collective. This rank's part of the whole batch's."""
@@ -119,7 +119,7 @@ class DeviceEngine:
     def take_sums(self) -> Sums:
         """This rank's part of the figures since the last call."""
         self._run_waiting()
-        self._synchroniser.report_skips()
+        self._guard.report()
         sums: Sums = {"t_loss": np.array([float(self._penalty) / self._ranks.size, 0])}
         add_to(sums, {name: counts.numpy() for name, counts in self._tags.items()})
         for variable in (self._penalty, *self._tags.values()):
@@ -154,7 +154,7 @@ class DeviceEngine:
     def end_training(self) -> None:
         """Raises if the last updates were all skipped."""
         self._run_waiting()
-        self._synchroniser.end_training()
+        self._guard.end_training()
         undistribute(self._optimizer)
 
     def _run(self, calls: Sequence[Call], training: bool, decodes: bool, rate_scale: float) -> None:

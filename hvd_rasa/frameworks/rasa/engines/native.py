@@ -131,8 +131,9 @@ class NativeEngine:
         self._optimizer = DistributedOptimizer(task.recipe.optimizer(), ranks=Lockstep(group))
         synchroniser = synchroniser_of(self._optimizer)
         assert synchroniser
-        synchroniser.shared_update, self._skips = adam, synchroniser.skips
-        self._skips.name, self._skips.shown = task.name, group.rank == root
+        synchroniser.use_links(adam.reduce, adam.apply, lambda: adam.updates)
+        self._guard = synchroniser.guard
+        self._guard.name, self._guard.shown = task.name, group.rank == root
         if model:
             self._move(to_keras=False)
         adam.broadcast(root)
@@ -190,7 +191,9 @@ class NativeEngine:
                     )
                 )
                 gradient = SharedGradient(room.products, room.published, all(finite), rate_scale)
-                if not self._optimizer.apply_summed(gradient):
+                updates = self._adam.updates
+                self._optimizer.apply_summed(gradient)
+                if self._adam.updates == updates:  # The figures of a skipped update do not count.
                     return
         self._validations += not step.training
         add_to(self._sums, sums)
@@ -214,7 +217,7 @@ class NativeEngine:
     def end_training(self) -> None:
         """Raises if the last updates were all skipped."""
         self._workers.close()
-        self._skips.end_training(self._adam.updates)
+        self._guard.end_training()
 
     def _room(self, step: Step, terms: dict[str, Term], batch: Batch) -> _Room:
         """A collective, since every rank knows the sizes of the whole batch."""
