@@ -162,14 +162,16 @@ class _Term:
         return mean * count, count
 
     def is_mean(self, y: tf.Tensor, output: tf.Tensor, weights: tf.Tensor | None) -> bool:
-        """A later batch may have sample weights, so this one is given some."""
+        """One number for a batch is none, since sample weights would multiply it whole."""
+        reductions: list[LossValues] = []
 
         def loss(given: list[Any]) -> list[tf.Tensor]:
-            return [self.value(given[0], *reattached([0], given[2:]), given[1])]
+            with installed([watching_reductions(reductions.append)]):
+                return [self.value(given[0], reattached([0], given[2:])[0], given[1])]
 
-        weights = tf.ones([len(y)]) if weights is None else weights
         analysis = Analysis(loss, [y, weights, *with_attachments(output)], self._head)
-        return analysis.effects is Kind.FREE and analysis.results[0] in (Kind.MEAN, Kind.QUOTIENT)
+        kind = analysis.results[0] if analysis.effects is Kind.FREE else Kind.UNKNOWN
+        return kind in (Kind.MEAN, Kind.QUOTIENT) and bool(reductions[-1].values.shape.rank)
 
 
 class Metrics:

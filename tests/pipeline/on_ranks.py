@@ -144,7 +144,7 @@ def test_any_loss_of_fit(losses, adds_up):
 
     def batches():
         for x, (kind, early, tags) in models.tangle_batches():
-            weights = [np.linspace(0.5, 2, len(kind), dtype="f")] * 3
+            weights = [np.linspace(0.5, 2, len(kind), dtype="f")] * 2 + [np.float32(tags > 1)]
             yield x, [kind, np.float32(early), tags], weights
 
     pipeline = assert_trains_as_keras(

@@ -21,6 +21,7 @@ from hvd_rasa.compat.graphs import inside_xla, is_tracing_for_export, uses_onedn
 from hvd_rasa.util.patching import Patch, install
 
 _WIDEST = 13  # With AVX2. AVX-512 takes one more.
+_WIDEST_PADDED = 7  # With AVX2, a wider one must be given an input that is padded already.
 _LIMIT = 14  # oneDNN lets the patches take 15 times the memory of the inputs and outputs.
 # Each convolution, and its transpose.
 _OPERATIONS = {
@@ -48,19 +49,22 @@ def _narrowed(instead: Operation, stock: Operation, *arguments: Any, **options: 
     shape = tf.TensorShape(getattr(given["filter"], "shape", None))
     is_channels_last = tf.compat.as_str(given.get("data_format") or "NHWC").endswith("C")
     may_change = is_channels_last and not (inside_xla() or is_tracing_for_export())
-    if may_change and _is_at_risk(shape, given["strides"], "depthwise" in stock.__name__):
+    widest = _WIDEST if tf.compat.as_str(given["padding"]) == "VALID" else _WIDEST_PADDED
+    if may_change and _is_at_risk(shape, given["strides"], widest, "depthwise" in stock.__name__):
         return instead(stock, **{**given, "name": None})
     return stock(*arguments, **options)
 
 
-def _is_at_risk(shape: tf.TensorShape, strides: Sequence[int], is_depthwise: bool) -> bool:
+def _is_at_risk(
+    shape: tf.TensorShape, strides: Sequence[int], widest: int, is_depthwise: bool
+) -> bool:
     """Compares the numbers that each place of the output adds, for a batch of one."""
     if not shape.is_fully_defined():
         return False
     *taps, channels, filters = shape
     patch = math.prod(taps) * (1 if is_depthwise else channels)
     tensors = math.prod(strides) * channels + filters * (channels if is_depthwise else 1)
-    return taps[-1] > _WIDEST and patch > _LIMIT * tensors
+    return taps[-1] > widest and patch > _LIMIT * tensors
 
 
 def _in_strips(

@@ -1,8 +1,8 @@
 """A rank's share of a global batch: how it is made from `shard`'s micro-batches, cut and joined.
 
-Each of Keras's steps is one global batch. Every rank makes every step, on its whole share, which may
-be empty, so whatever counts steps sees what it would in one process. A batch is dense, ragged or
-sparse tensors, in any nesting.
+Each of Keras's steps is one global batch. Every rank makes every step, on its whole share, which
+may be empty, so whatever counts steps sees what it would in one process. A batch is dense, ragged
+or sparse tensors, in any nesting.
 """
 
 from __future__ import annotations

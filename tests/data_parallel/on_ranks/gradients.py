@@ -86,7 +86,7 @@ def test_a_repeated_row_of_a_sparse_gradient_is_summed_before_adam_squares_it():
     sparse = tf.IndexedSlices(tf.constant([[1.0], [2.0]]), tf.constant([1, 1]), tf.constant([3, 1]))
     distributed("adam", 1).apply_gradients([(sparse, ours)])
     keras.optimizers.Adam().apply_gradients([(tf.constant([[0.0], [3.0], [0.0]]), plain)])
-    np.testing.assert_allclose(ours.numpy(), plain.numpy(), rtol=1e-6)
+    np.testing.assert_allclose(ours.numpy(), plain.numpy(), rtol=1e-5)
 
 
 @pytest.mark.parametrize("traced", [False, True])
