@@ -16,7 +16,7 @@ from benchmarks.gpu_replay.bundle import Bundle
 from benchmarks.gpu_replay.exporter import GRADIENT, Exporter
 from hvd_rasa.cluster.job import current_job
 from hvd_rasa.data_parallel.update.layout import Layout
-from hvd_rasa.frameworks.asr.data.cache import AudioCache
+from hvd_rasa.frameworks.asr.data.audio import AudioCache
 from hvd_rasa.frameworks.asr.data.checks import load_corpora
 from hvd_rasa.frameworks.asr.flags import read_flags
 from hvd_rasa.frameworks.asr.planning import make_plans

@@ -11,7 +11,7 @@ from typing import Any, Callable, NamedTuple, Sequence
 
 import numpy as np
 
-from hvd_rasa.batching.epochs import EpochPlan
+from hvd_rasa.batching.plan import EpochPlan
 
 # Maps samples and labels (numbers or arrays) to a row's bytes, which also estimate its time.
 RowFootprint = Callable[[Any, Any], Any]

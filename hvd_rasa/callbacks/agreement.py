@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import tensorflow as tf
 
-from hvd_rasa.callbacks.base import Callback, Logs, pipeline_of
 from hvd_rasa.cluster.ranks import world
+from hvd_rasa.compat import keras
+from hvd_rasa.compat.fitting import Callback, Logs, pipeline_of
 from hvd_rasa.compat.layers import weights_of
-from hvd_rasa.compat.version import keras
 from hvd_rasa.data_parallel.agreement.broadcasting import broadcast
 from hvd_rasa.data_parallel.agreement.comparison import first_difference
 from hvd_rasa.data_parallel.update.synchroniser import synchronisers_of
-from hvd_rasa.errors import HvdRasaError
-from hvd_rasa.util.arguments import whole_number
+from hvd_rasa.errors import HvdRasaError, whole_number
 
 
 class Broadcast(Callback):

@@ -10,11 +10,10 @@ from typing import Sequence
 import numpy as np
 import tensorflow as tf
 
-from hvd_rasa.callbacks.base import Callback, Logs
 from hvd_rasa.cluster.ranks import world
-from hvd_rasa.compat.fitting import FINAL_LOGS, compiled_metrics
+from hvd_rasa.compat import keras
+from hvd_rasa.compat.fitting import FINAL_LOGS, Callback, Logs, compiled_metrics
 from hvd_rasa.compat.layers import variable_key
-from hvd_rasa.compat.version import keras
 from hvd_rasa.data_parallel.user_code import is_users, names_in
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.util.patching import attach, detach

@@ -8,16 +8,14 @@ from typing import Callable, Protocol, Sequence
 
 import tensorflow as tf
 
-from hvd_rasa.callbacks.base import Callback, Logs, pipeline_of
 from hvd_rasa.cluster.ranks import rank, size, world
-from hvd_rasa.compat.fitting import steps_per_execution
+from hvd_rasa.compat import keras
+from hvd_rasa.compat.fitting import Callback, Logs, pipeline_of, steps_per_execution
 from hvd_rasa.compat.optimizers import rate_variable, velocities
-from hvd_rasa.compat.version import keras
 from hvd_rasa.data_parallel.agreement.rendezvous import rendezvous
 from hvd_rasa.data_parallel.update.chain import RateRamp
 from hvd_rasa.data_parallel.update.synchroniser import synchronisers_of
-from hvd_rasa.errors import HvdRasaError
-from hvd_rasa.util.arguments import non_negative, whole_number
+from hvd_rasa.errors import HvdRasaError, non_negative, whole_number
 from hvd_rasa.util.console import logger
 
 _SETTING = "setting the learning rate"

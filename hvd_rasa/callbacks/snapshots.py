@@ -12,23 +12,21 @@ from typing import Callable, Iterator, Protocol, Sequence
 
 import numpy as np
 
-from hvd_rasa.callbacks.base import Callback, Logs
 from hvd_rasa.callbacks.metrics import Counted, MetricState
 from hvd_rasa.cluster.job import current_job
 from hvd_rasa.cluster.ranks import world
-from hvd_rasa.compat.fitting import steps_per_execution
+from hvd_rasa.compat import keras
+from hvd_rasa.compat.fitting import Callback, Logs, steps_per_execution
 from hvd_rasa.compat.layers import weights_of
 from hvd_rasa.compat.optimizers import build_optimizer, is_built
-from hvd_rasa.compat.version import keras
 from hvd_rasa.data_parallel.agreement.rendezvous import rendezvous
 from hvd_rasa.data_parallel.batch_norm import moving_statistics
 from hvd_rasa.data_parallel.input.contents import describe_contents
 from hvd_rasa.data_parallel.update.synchroniser import synchronisers_of
-from hvd_rasa.errors import HvdRasaError
+from hvd_rasa.errors import HvdRasaError, non_negative
 from hvd_rasa.snapshots.checkpointer import Checkpointer
-from hvd_rasa.snapshots.replica_state import ReplicaState
+from hvd_rasa.snapshots.keras_model import ReplicaState
 from hvd_rasa.snapshots.store import Identity, Snapshot, Store, digest, report_leftovers
-from hvd_rasa.util.arguments import non_negative
 from hvd_rasa.util.patching import replaced
 
 _TIMING = "considering a snapshot"

@@ -8,12 +8,11 @@ import time
 from pathlib import Path
 from typing import Callable, Sequence, SupportsInt
 
-from hvd_rasa.callbacks.base import Callback, Logs, pipeline_of
 from hvd_rasa.cluster.ranks import rank, world
-from hvd_rasa.compat.version import keras
-from hvd_rasa.errors import HvdRasaError
+from hvd_rasa.compat import keras
+from hvd_rasa.compat.fitting import Callback, Logs, pipeline_of
+from hvd_rasa.errors import HvdRasaError, non_negative
 from hvd_rasa.loop.progress import ProgressPrinter, Reading
-from hvd_rasa.util.arguments import non_negative
 from hvd_rasa.util.patching import replaced
 
 _WRITERS = ("CSVLogger", "ModelCheckpoint", "OrbaxCheckpoint", "TensorBoard")

@@ -9,7 +9,7 @@ import sys
 from hvd_rasa.cli import build_horovod, doctor, lingvo, plan, report
 from hvd_rasa.cluster import launcher
 from hvd_rasa.errors import HvdRasaError
-from hvd_rasa.run.nodes import parse_hosts, read_hostfile
+from hvd_rasa.run.mpirun import parse_hosts, read_hostfile
 from hvd_rasa.run.supervisor import RESTARTS, Launch
 from hvd_rasa.util.console import logger
 

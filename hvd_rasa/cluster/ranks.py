@@ -8,7 +8,7 @@ import sys
 import threading
 from typing import Callable, NoReturn, SupportsIndex
 
-from hvd_rasa.cluster.collectives.lockstep import Lockstep
+from hvd_rasa.cluster.collectives.group import Lockstep
 from hvd_rasa.cluster.control.failure import describe, kind_of
 from hvd_rasa.cluster.devices.allotment import summarise
 from hvd_rasa.cluster.job import current_job

@@ -1,4 +1,4 @@
-"""Where each rank's time and memory went: the JSON report, and the summary that ends a command."""
+"""Where each rank's time and memory go: the JSON report, the closing summary, and status lines."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import math
 import numbers
 import os
 import resource
+import threading
 import time
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -18,7 +19,8 @@ import psutil
 
 from hvd_rasa.cluster.job import current_job
 from hvd_rasa.errors import HvdRasaError
-from hvd_rasa.util.console import counted, duration
+from hvd_rasa.util import notices
+from hvd_rasa.util.console import counted, duration, show_status, silence
 from hvd_rasa.util.files import whole_file
 
 VERSION = 1
@@ -30,6 +32,9 @@ _SHORTEST_SPAN, _SPAN_SHARE = 0.25, 0.005
 # Shorter jobs are mostly start-up, and there is little to gain.
 _WORTH_ADVICE_SECONDS = 30
 _WAITING_TOO_MUCH = 0.4
+_SECONDS = 9  # A model's own lines of progress come sooner.
+_SECONDS_ON_A_TERMINAL = 1
+_POLL_SECONDS = 0.25
 
 
 class TimelineSpan(TypedDict):
@@ -251,3 +256,24 @@ def _too_small(ranks: list[Report]) -> str | None:
                 f"{fixed / steps:.0%} of its steps' time."
             )
     return None
+
+
+@contextlib.contextmanager
+def breaking_silence() -> Iterator[None]:
+    """For rank 0."""
+    ended = threading.Event()
+    longest = _SECONDS_ON_A_TERMINAL if notices.has_terminal() else _SECONDS
+
+    def watch() -> None:
+        while not ended.wait(_POLL_SECONDS):
+            if silence.seconds() >= longest:
+                elapsed = duration(stopwatch.elapsed())
+                show_status(f"{stopwatch.describe()} ({elapsed} since the job began)")
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        watcher.join()

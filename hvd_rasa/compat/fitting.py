@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import sys
-from typing import Callable, ContextManager, NamedTuple
+from typing import Any, Callable, ContextManager, Dict, NamedTuple, Optional
 
 import tensorflow as tf
 
-from hvd_rasa.compat.version import KERAS_3, keras
+from hvd_rasa.compat import KERAS_3, keras
 from hvd_rasa.util.patching import Patch, attach, detach, replaced
 
 # The method of a model that `fit` and `evaluate` call once, after their last batch, for the logs.
@@ -16,6 +16,21 @@ FINAL_LOGS = "_get_metrics_result_or_logs" if KERAS_3 else "_validate_and_get_me
 VALIDATING = "_use_cached_eval_dataset"
 # The method by which Keras 3 decides what `jit_compile="auto"` means.
 AUTO_JIT = "_resolve_auto_jit_compile"
+Logs = Optional[Dict[str, object]]
+
+
+class Callback(keras.callbacks.Callback):
+    """The base of ours."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        # Spares Keras 2 from converting the logs after every batch.
+        self._supports_tf_logs = True
+
+
+def pipeline_of(model: keras.Model) -> Any:
+    """What runs the pipeline, if a callback's model is one of its stages."""
+    return vars(model).get("pipeline_runner")
 
 
 def function_behind(thing: keras.losses.Loss | keras.metrics.Metric) -> object:
@@ -47,7 +62,7 @@ def compiled_metrics(model: keras.Model) -> list[keras.metrics.Metric]:
     return list(getattr(_metric_container_of(model), "metrics", []))
 
 
-def loss_container_of(model: keras.Model) -> object | None:
+def loss_container_of(model: keras.Model) -> Any:
     """What `compile` made of `loss=`. Calling it calls each output's loss in turn."""
     return vars(model).get("_compile_loss" if KERAS_3 else "compiled_loss")
 

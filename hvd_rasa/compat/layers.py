@@ -10,8 +10,8 @@ from typing import Callable, Iterator, NamedTuple, Sequence
 import tensorflow as tf
 from tensorflow.python.eager import context
 
+from hvd_rasa.compat import KERAS_3, keras
 from hvd_rasa.compat.graphs import unconverted
-from hvd_rasa.compat.version import KERAS_3, keras
 from hvd_rasa.util.patching import Patch, attach, replaced
 
 # The method by which Keras 3 lists a model's regularisers.

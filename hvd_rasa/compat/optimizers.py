@@ -7,8 +7,8 @@ from typing import Callable, Sequence
 
 import tensorflow as tf
 
+from hvd_rasa.compat import KERAS_3, keras
 from hvd_rasa.compat.layers import tf_variable, variable_key
-from hvd_rasa.compat.version import KERAS_3, keras
 from hvd_rasa.util.patching import attach, replaced
 
 OPTIMIZER_TYPES = (

@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from hvd_rasa.cluster.collectives.backend import world_backend
 from hvd_rasa.cluster.ranks import size, world
+from hvd_rasa.compat import keras
 from hvd_rasa.compat.graphs import is_tracing_for_export, unconverted
 from hvd_rasa.compat.layers import (
     Moments,
@@ -19,7 +20,6 @@ from hvd_rasa.compat.layers import (
     restoring_moments,
     tf_variable,
 )
-from hvd_rasa.compat.version import keras
 from hvd_rasa.data_parallel.collectives import sum_over_ranks
 from hvd_rasa.data_parallel.weighting import micro_batch_weight
 

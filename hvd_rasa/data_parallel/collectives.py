@@ -24,8 +24,7 @@ from hvd_rasa.data_parallel.options import (
     checked_op,
     ignore_tuning,
 )
-from hvd_rasa.errors import HvdRasaError
-from hvd_rasa.util.arguments import invalid, whole_number
+from hvd_rasa.errors import HvdRasaError, invalid, whole_number
 
 T = TypeVar("T")
 _Backward = Callable[[tf.Tensor], tf.Tensor]

@@ -9,8 +9,9 @@ from typing import Callable, Iterable, Iterator, Sequence
 import tensorflow as tf
 
 from hvd_rasa.cluster.collectives.graph_calls import refuse_strategy
-from hvd_rasa.cluster.collectives.lockstep import Lockstep
+from hvd_rasa.cluster.collectives.group import Lockstep
 from hvd_rasa.cluster.ranks import world
+from hvd_rasa.compat import KERAS_3, keras
 from hvd_rasa.compat.graphs import passing_on, unconverted
 from hvd_rasa.compat.optimizers import (
     OPTIMIZER_TYPES,
@@ -22,7 +23,6 @@ from hvd_rasa.compat.optimizers import (
     plain_apply,
     trained_by,
 )
-from hvd_rasa.compat.version import KERAS_3, keras
 from hvd_rasa.data_parallel.input.shard import Sharding
 from hvd_rasa.data_parallel.input.source import compare_orders
 from hvd_rasa.data_parallel.options import (
@@ -43,8 +43,7 @@ from hvd_rasa.data_parallel.update.synchroniser import (
     synchroniser_of,
 )
 from hvd_rasa.data_parallel.weighting import micro_batch_weight, weighted
-from hvd_rasa.errors import HvdRasaError
-from hvd_rasa.util.arguments import invalid
+from hvd_rasa.errors import HvdRasaError, invalid
 from hvd_rasa.util.patching import Patch, attach, detach, install, replaced
 
 _ADDED = ("apply", "apply_gradients", "apply_summed", "flush", "gather_state", "after_reduction")

@@ -9,8 +9,7 @@ import tensorflow as tf
 from hvd_rasa.cluster.job import current_job
 from hvd_rasa.data_parallel.update.chain import Hook
 from hvd_rasa.data_parallel.update.sharded import refuse_with_shards
-from hvd_rasa.errors import HvdRasaError
-from hvd_rasa.util.arguments import invalid, whole_number
+from hvd_rasa.errors import HvdRasaError, invalid, whole_number
 
 COMPRESSIONS = {"none": None, "float16": tf.float16, "bfloat16": tf.bfloat16}
 Average, Sum, Min, Max, Product = "Average", "Sum", "Min", "Max", "Product"

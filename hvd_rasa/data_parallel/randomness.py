@@ -12,8 +12,8 @@ from typing import Callable, ContextManager
 import numpy as np
 import tensorflow as tf
 
+from hvd_rasa.compat import KERAS_3, keras
 from hvd_rasa.compat.graphs import random_ops, stateless_random_ops, unconverted
-from hvd_rasa.compat.version import KERAS_3, keras
 from hvd_rasa.kernels.draws import FIRST, GOLDEN, SECOND
 from hvd_rasa.util.patching import Patch, installed
 

@@ -18,6 +18,7 @@ from typing import Any, Callable, Iterable, Sequence
 import numpy as np
 import tensorflow as tf
 
+from hvd_rasa.compat import KERAS_3, keras
 from hvd_rasa.compat.fitting import (
     LossValues,
     compiled_metrics,
@@ -35,7 +36,6 @@ from hvd_rasa.compat.layers import (
     tf_variable,
     with_attachments,
 )
-from hvd_rasa.compat.version import KERAS_3, keras
 from hvd_rasa.util.patching import Patch, installed
 
 MEANS = ("auto", "mean", "sum_over_batch_size", "mean_with_sample_weight")

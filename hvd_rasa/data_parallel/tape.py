@@ -23,7 +23,7 @@ from hvd_rasa.data_parallel.options import (
 )
 from hvd_rasa.data_parallel.update.layout import Rows, may_travel_as_rows
 from hvd_rasa.data_parallel.weighting import micro_batch_weight
-from hvd_rasa.util.arguments import invalid
+from hvd_rasa.errors import invalid
 from hvd_rasa.util.patching import attach
 
 # Marks a variable whose latest gradient is that of all ranks already.

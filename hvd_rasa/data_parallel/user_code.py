@@ -18,9 +18,9 @@ from typing import Iterable, Iterator
 import numpy as np
 import tensorflow as tf
 
+from hvd_rasa.compat import keras
 from hvd_rasa.compat.layers import PRIVATE_SETTINGS, tf_variable
 from hvd_rasa.compat.optimizers import OPTIMIZER_TYPES
-from hvd_rasa.compat.version import keras
 
 _FRAMEWORKS = {"hvd_rasa", "horovod", "keras", "numpy", "rasa", "tensorflow", "tensorflow_asr"}
 _PACKAGES = tuple(sysconfig.get_paths()[name] for name in ("purelib", "platlib"))

@@ -10,8 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from hvd_rasa.compat.graphs import unconverted
-from hvd_rasa.errors import HvdRasaError
-from hvd_rasa.util.arguments import non_negative
+from hvd_rasa.errors import HvdRasaError, non_negative
 
 
 class MicroBatchWeight:

@@ -9,14 +9,13 @@ from typing import Callable, Mapping, Sequence
 import tensorflow as tf
 
 from hvd_rasa.callbacks import ExactMetrics, MetricAverageCallback, Progress, Snapshots
-from hvd_rasa.callbacks.base import Callback, Logs
 from hvd_rasa.callbacks.writers import without_writers
 from hvd_rasa.cluster.collectives.graph_calls import refuse_strategy
 from hvd_rasa.cluster.ranks import rank, size, world
-from hvd_rasa.compat.fitting import loss_weights_of
+from hvd_rasa.compat import keras
+from hvd_rasa.compat.fitting import Callback, Logs, loss_weights_of
 from hvd_rasa.compat.layers import declared_inputs, layers_of, settings_of, weights_of
 from hvd_rasa.compat.optimizers import OPTIMIZER_TYPES, inner_optimizer
-from hvd_rasa.compat.version import keras
 from hvd_rasa.data_parallel.agreement.broadcasting import broadcast
 from hvd_rasa.data_parallel.agreement.comparison import first_difference
 from hvd_rasa.data_parallel.batch_norm import synchronise_batch_norm
@@ -30,7 +29,7 @@ from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.keras_fit.together import KeepTogether
 from hvd_rasa.keras_fit.train_step import step_wrapper
 from hvd_rasa.snapshots.callback_state import callback_digests
-from hvd_rasa.snapshots.descriptions import connections, describe_data, starting_weights
+from hvd_rasa.snapshots.keras_model import connections, describe_data, starting_weights
 from hvd_rasa.snapshots.store import Identity, digest
 from hvd_rasa.util.console import logger
 from hvd_rasa.util.patching import attach, replaced

@@ -13,9 +13,9 @@ from hvd_rasa.callbacks.metrics import ExactMetrics, combine_next_result
 from hvd_rasa.callbacks.writers import without_writers
 from hvd_rasa.cluster.collectives.graph_calls import HOST
 from hvd_rasa.cluster.ranks import rank, size, world
+from hvd_rasa.compat import keras
 from hvd_rasa.compat.datasets import is_unordered
 from hvd_rasa.compat.fitting import FINAL_LOGS, VALIDATING
-from hvd_rasa.compat.version import keras
 from hvd_rasa.data_parallel.agreement.comparison import first_difference
 from hvd_rasa.data_parallel.collectives import allgather_object
 from hvd_rasa.data_parallel.input.shard import (

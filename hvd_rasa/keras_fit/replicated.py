@@ -19,6 +19,7 @@ import tensorflow as tf
 
 from hvd_rasa.cluster.collectives.graph_calls import call_numpy
 from hvd_rasa.cluster.ranks import rank, size, world
+from hvd_rasa.compat import keras
 from hvd_rasa.compat.graphs import draw_functions, in_control_flow, tracing_afresh
 from hvd_rasa.compat.layers import (
     layers_of,
@@ -27,7 +28,6 @@ from hvd_rasa.compat.layers import (
     weights_of,
     with_attachments,
 )
-from hvd_rasa.compat.version import keras
 from hvd_rasa.data_parallel import collectives
 from hvd_rasa.data_parallel.batch_norm import keeping_statistics_if, normalising_together
 from hvd_rasa.data_parallel.collectives import sum_over_ranks, widened

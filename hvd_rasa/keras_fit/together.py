@@ -5,12 +5,11 @@ from __future__ import annotations
 import functools
 from typing import Sequence
 
-from hvd_rasa.callbacks.base import Callback, Logs
-from hvd_rasa.cluster.collectives.lockstep import OUT_OF_STEP_REMEDY
+from hvd_rasa.cluster.collectives.group import OUT_OF_STEP_REMEDY
 from hvd_rasa.cluster.ranks import world
-from hvd_rasa.compat.fitting import share_restored_position
+from hvd_rasa.compat import keras
+from hvd_rasa.compat.fitting import Callback, Logs, share_restored_position
 from hvd_rasa.compat.layers import weights_of
-from hvd_rasa.compat.version import keras
 from hvd_rasa.data_parallel.agreement.broadcasting import broadcast
 from hvd_rasa.data_parallel.agreement.changes import ChangeWatch, acts_on_batches, state_of
 from hvd_rasa.data_parallel.agreement.rendezvous import rendezvous

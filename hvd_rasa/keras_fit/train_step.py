@@ -19,6 +19,7 @@ import tensorflow as tf
 from hvd_rasa.callbacks.metrics import Counted, metric_variables
 from hvd_rasa.cluster.collectives.graph_calls import await_batch, on_host
 from hvd_rasa.cluster.ranks import rank, size
+from hvd_rasa.compat import keras
 from hvd_rasa.compat.fitting import (
     LossValues,
     loss_of,
@@ -28,7 +29,6 @@ from hvd_rasa.compat.fitting import (
 )
 from hvd_rasa.compat.graphs import as_keras_calls, inside_xla, move_shapes_to_host, passing_on
 from hvd_rasa.compat.layers import keeping_losses, layers_of, tf_variable
-from hvd_rasa.compat.version import keras
 from hvd_rasa.data_parallel.batch_norm import keeping_statistics_if, moving_statistics
 from hvd_rasa.data_parallel.collectives import sum_over_ranks
 from hvd_rasa.data_parallel.input.shares import (

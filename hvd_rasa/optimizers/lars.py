@@ -6,10 +6,10 @@ from typing import Sequence
 
 import tensorflow as tf
 
+from hvd_rasa.compat import keras
 from hvd_rasa.compat.layers import tf_variable, variable_key
 from hvd_rasa.compat.optimizers import PortableOptimizer
-from hvd_rasa.compat.version import keras
-from hvd_rasa.util.arguments import invalid, non_negative
+from hvd_rasa.errors import invalid, non_negative
 from hvd_rasa.util.patching import attach
 
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import tensorflow as tf
 
-from hvd_rasa.compat.version import keras
-from hvd_rasa.util.arguments import non_negative, whole_number
+from hvd_rasa.compat import keras
+from hvd_rasa.errors import non_negative, whole_number
 
 
 @keras.utils.register_keras_serializable(package="hvd_rasa")

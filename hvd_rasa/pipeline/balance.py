@@ -13,6 +13,7 @@ from typing import Iterable, Mapping, NamedTuple, Sequence
 import numpy as np
 import tensorflow as tf
 
+from hvd_rasa.compat import keras
 from hvd_rasa.compat.layers import (
     layers_of,
     reattached,
@@ -21,7 +22,6 @@ from hvd_rasa.compat.layers import (
     weights_of,
     with_attachments,
 )
-from hvd_rasa.compat.version import keras
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.pipeline.engine.stage import Tensors, is_floating
 from hvd_rasa.pipeline.graph import Graph, Node

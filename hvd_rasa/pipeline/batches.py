@@ -9,14 +9,13 @@ from typing import Any, ContextManager, Iterator, Mapping, NamedTuple, Tuple
 import numpy as np
 import tensorflow as tf
 
-from hvd_rasa.batching.epochs import shuffled
+from hvd_rasa.batching.plan import shuffled
 from hvd_rasa.cluster.ranks import world
-from hvd_rasa.compat.version import keras
+from hvd_rasa.compat import keras
 from hvd_rasa.data_parallel.input.shard import epoch_sharding_of, in_order, sharding_of
 from hvd_rasa.data_parallel.input.shares import allgather_rows, count_rows, in_shares
 from hvd_rasa.data_parallel.input.source import compare_orders
-from hvd_rasa.errors import HvdRasaError
-from hvd_rasa.util.arguments import invalid, non_negative, whole_number
+from hvd_rasa.errors import HvdRasaError, invalid, non_negative, whole_number
 
 KerasBatch = Tuple[Any, Any, Any]  # Inputs, targets and sample weights: nested arrays, or None.
 

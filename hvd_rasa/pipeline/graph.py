@@ -13,6 +13,7 @@ from typing import Callable, Dict, Mapping, NamedTuple, Sequence
 import numpy as np
 import tensorflow as tf
 
+from hvd_rasa.compat import keras
 from hvd_rasa.compat.layers import (
     LayerCall,
     calls_of,
@@ -24,9 +25,7 @@ from hvd_rasa.compat.layers import (
     set_mask,
     settings_of,
 )
-from hvd_rasa.compat.version import keras
-from hvd_rasa.errors import HvdRasaError
-from hvd_rasa.util.arguments import invalid
+from hvd_rasa.errors import HvdRasaError, invalid
 
 Values = Dict[int, object]  # A value is a tensor or, in a list of layers, any nesting of them.
 

@@ -8,25 +8,23 @@ from typing import Any, Mapping, Optional, Sequence
 from hvd_rasa.cluster.collectives.graph_calls import refuse_strategy
 from hvd_rasa.cluster.devices.onednn import avoid_reference_kernels
 from hvd_rasa.cluster.ranks import world
+from hvd_rasa.compat import keras
 from hvd_rasa.compat.layers import sequential_for
 from hvd_rasa.compat.optimizers import inner_optimizer, is_built
-from hvd_rasa.compat.version import keras
 from hvd_rasa.data_parallel.input.shard import sharding_of
 from hvd_rasa.data_parallel.input.stream import Files
 from hvd_rasa.data_parallel.update.synchroniser import synchroniser_of
-from hvd_rasa.errors import HvdRasaError
+from hvd_rasa.errors import HvdRasaError, invalid, whole_number
 from hvd_rasa.pipeline.batches import BatchSource, ClassWeights, FitPlan, as_arrays
 from hvd_rasa.pipeline.engine import variables
 from hvd_rasa.pipeline.engine.grid import Grid
 from hvd_rasa.pipeline.engine.schedules import SCHEDULES
 from hvd_rasa.pipeline.fit import fit
 from hvd_rasa.pipeline.graph import Graph
-from hvd_rasa.pipeline.layers import named_weights
 from hvd_rasa.pipeline.objective import Metrics, Objective
-from hvd_rasa.pipeline.partition import PipelineOptions
+from hvd_rasa.pipeline.partition import PipelineOptions, named_weights
 from hvd_rasa.pipeline.runner import Runner
 from hvd_rasa.pipeline.updater import LossScale, is_mixed_float16
-from hvd_rasa.util.arguments import invalid, whole_number
 
 ByClass = Optional[Mapping[int, float]]
 

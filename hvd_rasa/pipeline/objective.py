@@ -14,6 +14,7 @@ import tensorflow as tf
 
 from hvd_rasa.callbacks.metrics import MetricState, metric_variables
 from hvd_rasa.cluster.ranks import world
+from hvd_rasa.compat import keras
 from hvd_rasa.compat.fitting import (
     LossValues,
     given_metrics,
@@ -22,12 +23,10 @@ from hvd_rasa.compat.fitting import (
 )
 from hvd_rasa.compat.graphs import passing_on
 from hvd_rasa.compat.layers import reattached, with_attachments
-from hvd_rasa.compat.version import keras
 from hvd_rasa.data_parallel.separability import MEANS, Analysis, Kind, is_stock_function
-from hvd_rasa.errors import HvdRasaError
+from hvd_rasa.errors import HvdRasaError, invalid
 from hvd_rasa.pipeline.engine.stage import AnyShape, Tensors, convert_each, is_floating
 from hvd_rasa.pipeline.graph import Ports
-from hvd_rasa.util.arguments import invalid
 from hvd_rasa.util.patching import attach, installed
 
 
@@ -63,7 +62,7 @@ class Objective:
         self.has_several = len(self._terms) > 1
         self._factors = tf.Variable(self._weights, trainable=False)
         # Whether each loss is a mean. It is None until a batch has shown that.
-        self.adds_up = all(term.is_stock_mean for term in self._terms.values()) or None
+        self.adds_up: bool | None = all(term.is_stock_mean for term in self._terms.values()) or None
 
     @property
     def counts_rows(self) -> bool:

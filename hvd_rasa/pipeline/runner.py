@@ -14,9 +14,9 @@ import tensorflow as tf
 
 from hvd_rasa.cluster.devices.allocator import mapping_large_blocks
 from hvd_rasa.cluster.ranks import world
+from hvd_rasa.compat import keras
 from hvd_rasa.compat.layers import with_attachments
 from hvd_rasa.compat.optimizers import rate_variable
-from hvd_rasa.compat.version import keras
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.pipeline.batches import ClassWeights, KerasBatch
 from hvd_rasa.pipeline.engine import variables
@@ -28,7 +28,7 @@ from hvd_rasa.pipeline.graph import Graph
 from hvd_rasa.pipeline.objective import Metrics, Objective, whole_batch
 from hvd_rasa.pipeline.partition import Partition, PipelineOptions, Sizes
 from hvd_rasa.pipeline.updater import LossScale, StageUpdater
-from hvd_rasa.snapshots.archive import Archive, write_archive
+from hvd_rasa.snapshots.store import Archive, write_archive
 
 
 class Runner:
@@ -101,9 +101,15 @@ class Runner:
         else:
             whole, weight = None, self._expected_weight(share)
         self.updater.begin()
-        plan = (self.steps, SCHEDULES[options.schedule], options.recompute)
-        weights = {"loss_weight": loss_weight, "aux_weight": factor * weight}
-        totals = engine.train(share, *plan, **weights, observe=self.metrics.observe)
+        totals = engine.train(
+            share,
+            self.steps,
+            SCHEDULES[options.schedule],
+            options.recompute,
+            loss_weight=loss_weight,
+            aux_weight=factor * weight,
+            observe=self.metrics.observe,
+        )
         totals = whole or totals
         self._record_loss(share, totals, self.updater.add_penalty(factor * totals.weight))
         with self._sparing_memory():

@@ -8,19 +8,19 @@ from typing import Sequence
 
 import tensorflow as tf
 
-from hvd_rasa.cluster.collectives.lockstep import Lockstep
+from hvd_rasa.cluster.collectives.group import Lockstep
 from hvd_rasa.cluster.ranks import world
+from hvd_rasa.compat import keras
 from hvd_rasa.compat.optimizers import (
     OVERFLOW_IS_A_STEP,
     build_naming_slots,
     scales_loss,
 )
-from hvd_rasa.compat.version import keras
 from hvd_rasa.data_parallel.agreement.comparison import DriftGuard
 from hvd_rasa.data_parallel.update.chain import Gradient, IfFinite, RateRamp, Reduced, apply_update
 from hvd_rasa.pipeline.engine.stage import Stage
 from hvd_rasa.pipeline.engine.variables import SharedVariables
-from hvd_rasa.pipeline.layers import Span
+from hvd_rasa.pipeline.partition import Span
 
 _KERAS_DEFAULTS = 2.0**15, 2000
 

@@ -19,8 +19,7 @@ from typing import NamedTuple, Sequence
 from hvd_rasa.cluster.launcher import MPI_ADVICE, refuse_unjoined_ranks
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.run.attempt import Attempt, Ending
-from hvd_rasa.run.mpirun import TAGS, Mpirun, search_path
-from hvd_rasa.run.nodes import Slots, capacity, fill, is_here
+from hvd_rasa.run.mpirun import TAGS, Mpirun, Slots, capacity, fill, is_here, search_path
 from hvd_rasa.settings import read_settings
 from hvd_rasa.util import notices
 from hvd_rasa.util.console import counted, logger

@@ -11,7 +11,7 @@ from typing import Dict, Iterator, Mapping, Sequence, Tuple
 import numpy as np
 import tensorflow as tf
 
-from hvd_rasa.compat.version import keras
+from hvd_rasa.compat import keras
 from hvd_rasa.data_parallel.user_code import describe_code, is_users
 from hvd_rasa.snapshots.store import Snapshot, digest
 

@@ -8,10 +8,10 @@ from __future__ import annotations
 import time
 from typing import Callable, Protocol, Sequence
 
-from hvd_rasa.cluster.collectives.lockstep import Lockstep
+from hvd_rasa.cluster.collectives.group import Lockstep
 from hvd_rasa.cluster.job import current_job
 from hvd_rasa.cluster.report import stopwatch
-from hvd_rasa.compat.version import keras
+from hvd_rasa.compat import keras
 from hvd_rasa.snapshots.callback_state import CallbackState
 from hvd_rasa.snapshots.store import Snapshot
 from hvd_rasa.util.console import logger

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from hvd_rasa.batching.columns import Column
-from hvd_rasa.batching.epochs import EpochPlan, shuffled
+from hvd_rasa.batching.plan import EpochPlan, shuffled
 
 
 @pytest.mark.parametrize("even", [False, True])

@@ -36,11 +36,11 @@ for node in (job.node, two_nodes):
     assert shared["large"].sum() == (1 << 23) * ((1 << 24) - 1) and shared["none"].size == 0
     assert private_memory() - before < 1 << 24, "a rank holds its own copy"
 
-from hvd_rasa.cluster.collectives.lockstep import Lockstep
+from hvd_rasa.cluster.collectives.group import Lockstep
 
 assert Lockstep(world).comm is Lockstep(world).comm is not world.comm
 
-from hvd_rasa.cluster.control import work_stealing
+from hvd_rasa.cluster.control import remote_calls
 
 
 def square_slowly(number):
@@ -52,10 +52,10 @@ def helper():
     return square_slowly if world.rank == 1 else None
 
 
-work_stealing.start()
+remote_calls.rank0_server()
 if world.rank == 0:
-    squares, workers = zip(*work_stealing.map_with_help(square_slowly, helper, range(40)))
+    squares, workers = zip(*remote_calls.map_with_help(square_slowly, helper, range(40)))
     assert squares == tuple(x**2 for x in range(40)) and set(workers) == {0, 1}
-work_stealing.help_until_all_wait()
-taken = world.allgather(list(work_stealing.claims("models", [3, 0, 2, 1])))
+remote_calls.help_until_all_wait()
+taken = world.allgather(list(remote_calls.claims("models", [3, 0, 2, 1])))
 assert sorted(sum(taken, [])) == [0, 1, 2, 3]

@@ -11,7 +11,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.one_stack]
 SCRIPT = """
 import numpy as np, tensorflow as tf
 import hvd_rasa
-from hvd_rasa.compat.version import keras
+from hvd_rasa.compat import keras
 
 layers = keras.layers
 CASES = [

@@ -5,8 +5,8 @@ import pytest
 import tensorflow as tf
 
 from hvd_rasa import HvdRasaError
+from hvd_rasa.compat import KERAS_3, keras
 from hvd_rasa.compat.optimizers import build_optimizer, optimizer_state
-from hvd_rasa.compat.version import KERAS_3, keras
 from hvd_rasa.data_parallel.update.chain import (
     Gradient,
     IfFinite,

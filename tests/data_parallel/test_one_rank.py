@@ -9,7 +9,7 @@ import tensorflow as tf
 import hvd_rasa
 from hvd_rasa.callbacks.writers import atomic
 from hvd_rasa.cluster.ranks import listing_at
-from hvd_rasa.compat.version import KERAS_3
+from hvd_rasa.compat import KERAS_3
 from hvd_rasa.data_parallel.input.shard import Sharding
 from hvd_rasa.util.patching import installed
 from tests.ranks import run

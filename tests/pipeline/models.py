@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import tensorflow as tf
 
-from hvd_rasa.compat.version import KERAS_3, keras
+from hvd_rasa.compat import KERAS_3, keras
 
 layers = keras.layers
 LOSS = keras.losses.SparseCategoricalCrossentropy(from_logits=True)

@@ -9,10 +9,9 @@ import tensorflow as tf
 import hvd_rasa
 from examples.pipeline.transformer import transformer
 from hvd_rasa import callbacks
-from hvd_rasa.batching.epochs import shuffled
+from hvd_rasa.batching.plan import shuffled
 from hvd_rasa.cluster.ranks import world
-from hvd_rasa.pipeline.engine.grid import Grid
-from hvd_rasa.pipeline.engine.links import Links
+from hvd_rasa.pipeline.engine.grid import Grid, Links
 from tests.pipeline import models
 from tests.pipeline.models import LOSS, Interrupt, Interruption, plain_updates, sgd
 

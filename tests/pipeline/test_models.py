@@ -8,11 +8,11 @@ import tensorflow as tf
 
 import hvd_rasa
 from hvd_rasa.callbacks import snapshots
+from hvd_rasa.compat import KERAS_3, keras
 from hvd_rasa.compat.layers import reattached, with_attachments
-from hvd_rasa.compat.version import KERAS_3, keras
 from hvd_rasa.pipeline.balance import measure
 from hvd_rasa.pipeline.graph import Graph
-from hvd_rasa.pipeline.layers import Span
+from hvd_rasa.pipeline.partition import Span
 from tests.pipeline import models
 from tests.pipeline.models import LOSS, layers, plain_updates, seeded, sgd
 

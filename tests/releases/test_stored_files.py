@@ -13,7 +13,7 @@ import pytest
 
 import hvd_rasa
 from hvd_rasa.cli import report
-from hvd_rasa.compat.version import KERAS_3, keras
+from hvd_rasa.compat import KERAS_3, keras
 from tests.releases import models
 from tests.releases.models import X, Y
 

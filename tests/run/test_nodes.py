@@ -2,8 +2,8 @@ import pytest
 
 from hvd_rasa import HvdRasaError
 from hvd_rasa.cluster.devices.gpus import Gpu
-from hvd_rasa.run import nodes
-from hvd_rasa.run.nodes import fill, parse_hosts, read_hostfile
+from hvd_rasa.run import mpirun
+from hvd_rasa.run.mpirun import fill, parse_hosts, read_hostfile
 
 
 def test_both_mpis_hostfiles_are_read_as_people_save_them(tmp_path):
@@ -39,9 +39,9 @@ def test_nodes_are_filled_in_order():
     [(3, 64, 64, 3, "GPU"), (0, 64, 64, 16, "core"), (0, 4.5, 64, 4, "core"), (0, 64, 8, 5, "fit")],
 )
 def test_the_default_number_of_ranks(monkeypatch, gpus, quota, gibibytes, ranks, reason):
-    monkeypatch.setattr(nodes, "visible_gpus", lambda: [Gpu("0", "a", "a")] * gpus)
-    monkeypatch.setattr(nodes, "allowed_cores", lambda: set(range(16)))
-    monkeypatch.setattr(nodes, "container_cores", lambda: quota)
-    monkeypatch.setattr(nodes, "available_memory", lambda: gibibytes << 30)
-    found = nodes.capacity()
+    monkeypatch.setattr(mpirun, "visible_gpus", lambda: [Gpu("0", "a", "a")] * gpus)
+    monkeypatch.setattr(mpirun, "allowed_cores", lambda: set(range(16)))
+    monkeypatch.setattr(mpirun, "container_cores", lambda: quota)
+    monkeypatch.setattr(mpirun, "available_memory", lambda: gibibytes << 30)
+    found = mpirun.capacity()
     assert found[0] == ranks and reason in found[1]

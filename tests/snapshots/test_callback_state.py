@@ -1,6 +1,6 @@
 import json
 
-from hvd_rasa.compat.version import keras
+from hvd_rasa.compat import keras
 from hvd_rasa.snapshots.callback_state import CallbackState
 from hvd_rasa.snapshots.store import Snapshot
 

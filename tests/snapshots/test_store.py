@@ -11,8 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hvd_rasa import HvdRasaError
-from hvd_rasa.snapshots.archive import Archive
-from hvd_rasa.snapshots.store import Identity, Snapshot, Store, report_leftovers
+from hvd_rasa.snapshots.store import Archive, Identity, Snapshot, Store, report_leftovers
 from tests.ranks import CHECKOUT, run
 
 IDENTITY = {"data": "a", "config": "b"}

@@ -18,7 +18,7 @@ import numpy as np
 import tensorflow as tf
 
 from hvd_rasa.cluster.collectives.graph_calls import HOST, call_numpy, host_integer, in_order
-from hvd_rasa.cluster.collectives.lockstep import Lockstep
+from hvd_rasa.cluster.collectives.group import Lockstep
 from hvd_rasa.cluster.control.deadlock import activity, turns
 from hvd_rasa.cluster.devices.allotment import have_own_cards
 from hvd_rasa.cluster.installation import BUILD_ADVICE

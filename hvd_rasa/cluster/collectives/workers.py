@@ -19,8 +19,7 @@ from typing import Callable, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike
 
-from hvd_rasa.cluster.collectives.group import Group
-from hvd_rasa.cluster.collectives.lockstep import Lockstep
+from hvd_rasa.cluster.collectives.group import Group, Lockstep
 from hvd_rasa.cluster.devices.allotment import allowed_cores
 from hvd_rasa.cluster.report import stopwatch
 from hvd_rasa.kernels.adam import flushing_denormals

@@ -12,7 +12,7 @@ import threading
 import time
 from typing import Any, Callable, Sequence
 
-from hvd_rasa.cluster.collectives.lockstep import out_of_step
+from hvd_rasa.cluster.collectives.group import out_of_step
 from hvd_rasa.cluster.control import deadlock
 from hvd_rasa.cluster.control.failure import FailureWatch
 from hvd_rasa.cluster.control.messages import Control, Tag

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from hvd_rasa.cluster.collectives.graph_calls import refuse_strategy
 from hvd_rasa.cluster.ranks import world
+from hvd_rasa.compat import keras
 from hvd_rasa.compat.graphs import unconverted
 from hvd_rasa.compat.layers import is_variable, reseed_layers, variable_key, weights_of
 from hvd_rasa.compat.optimizers import (
@@ -21,15 +22,13 @@ from hvd_rasa.compat.optimizers import (
     rate_variable,
     trained_by,
 )
-from hvd_rasa.compat.version import keras
 from hvd_rasa.data_parallel.agreement.changes import assign_by_name, loose_variables, values_of
 from hvd_rasa.data_parallel.agreement.comparison import copy_from
 from hvd_rasa.data_parallel.batch_norm import synchronise_batch_norm
 from hvd_rasa.data_parallel.collectives import broadcast_tensor, checked_root
 from hvd_rasa.data_parallel.randomness import key_of
 from hvd_rasa.data_parallel.update.synchroniser import synchroniser_of, synchronisers_of
-from hvd_rasa.errors import HvdRasaError
-from hvd_rasa.util.arguments import invalid
+from hvd_rasa.errors import HvdRasaError, invalid
 
 
 @unconverted

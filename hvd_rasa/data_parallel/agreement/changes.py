@@ -8,11 +8,11 @@ from typing import Callable, Mapping, Sequence
 import numpy as np
 import tensorflow as tf
 
-from hvd_rasa.cluster.collectives.lockstep import Lockstep
+from hvd_rasa.cluster.collectives.group import Lockstep
+from hvd_rasa.compat import keras
 from hvd_rasa.compat.fitting import loss_weights_of
 from hvd_rasa.compat.layers import layers_of, tf_variable, variable_key, weights_of
 from hvd_rasa.compat.optimizers import OPTIMIZER_TYPES, optimizer_state
-from hvd_rasa.compat.version import keras
 from hvd_rasa.data_parallel.user_code import is_users, variables_behind
 
 Variables = Mapping[str, tf.Variable]

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from hvd_rasa.cluster.collectives.backend import MpiBackend
 from hvd_rasa.cluster.collectives.graph_calls import call_numpy, in_order, on_host
-from hvd_rasa.cluster.collectives.lockstep import Lockstep
+from hvd_rasa.cluster.collectives.group import Lockstep
 from hvd_rasa.cluster.job import current_job
 from hvd_rasa.compat.layers import tf_variable, variable_name
 from hvd_rasa.errors import HvdRasaError

@@ -14,7 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from hvd_rasa.cluster.collectives.graph_calls import call_numpy, on_host
-from hvd_rasa.cluster.collectives.lockstep import out_of_step
+from hvd_rasa.cluster.collectives.group import out_of_step
 from hvd_rasa.cluster.ranks import size, world
 
 _TRAINING, _WAITING = "about to sum gradients", "out of batches"

@@ -19,8 +19,8 @@ import numpy as np
 import tensorflow as tf
 
 from hvd_rasa.cluster.ranks import world
+from hvd_rasa.compat import keras
 from hvd_rasa.compat.datasets import held_by, holds_generator
-from hvd_rasa.compat.version import keras
 from hvd_rasa.data_parallel.input.shard import sharding_of, stages_after_shard
 from hvd_rasa.data_parallel.input.source import checksum
 from hvd_rasa.data_parallel.user_code import is_users, names_in

@@ -10,16 +10,14 @@ from typing import ClassVar, Iterator
 import numpy as np
 import tensorflow as tf
 
-from hvd_rasa.batching.epochs import EpochPlan
+from hvd_rasa.batching.plan import EpochPlan
 from hvd_rasa.cluster.ranks import world
+from hvd_rasa.compat import keras
 from hvd_rasa.compat.graphs import unconverted
-from hvd_rasa.compat.version import keras
-from hvd_rasa.data_parallel.input.arrays import Arrays
-from hvd_rasa.data_parallel.input.sequence import Batches
+from hvd_rasa.data_parallel.input.arrays import Arrays, Batches
 from hvd_rasa.data_parallel.input.source import IN_ORDER, Source
 from hvd_rasa.data_parallel.input.stream import Reader, Stream, from_files, stages_of
-from hvd_rasa.errors import HvdRasaError
-from hvd_rasa.util.arguments import whole_number
+from hvd_rasa.errors import HvdRasaError, whole_number
 from hvd_rasa.util.patching import attach, replaced
 
 _SHARDING = "_hvd_rasa_epochs"

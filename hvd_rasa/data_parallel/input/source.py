@@ -10,7 +10,7 @@ from typing import Callable, Sequence
 import numpy as np
 import tensorflow as tf
 
-from hvd_rasa.batching.epochs import EpochPlan
+from hvd_rasa.batching.plan import EpochPlan
 from hvd_rasa.cluster.ranks import world
 from hvd_rasa.compat.graphs import unconverted
 from hvd_rasa.errors import HvdRasaError

@@ -8,7 +8,7 @@ from typing import Callable, Iterator
 import numpy as np
 import tensorflow as tf
 
-from hvd_rasa.batching.epochs import EpochPlan
+from hvd_rasa.batching.plan import EpochPlan
 from hvd_rasa.cluster.ranks import world
 from hvd_rasa.compat.datasets import arrays_of, flat_structure, inputs_of, is_unordered, seeds_of
 from hvd_rasa.compat.graphs import unconverted
@@ -19,8 +19,7 @@ from hvd_rasa.data_parallel.input.source import (
     parts_dataset,
     places_in,
 )
-from hvd_rasa.errors import HvdRasaError
-from hvd_rasa.util.arguments import invalid
+from hvd_rasa.errors import HvdRasaError, invalid
 
 Reader = Callable[[tf.Tensor], tf.data.Dataset]
 _SHUFFLE_BUFFER = 10_000

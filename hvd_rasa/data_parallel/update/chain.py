@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from hvd_rasa.cluster.collectives.graph_calls import call_numpy
+from hvd_rasa.compat import keras
 from hvd_rasa.compat.graphs import inside_xla
 from hvd_rasa.compat.layers import tf_variable, variable_key
 from hvd_rasa.compat.optimizers import (
@@ -21,7 +22,6 @@ from hvd_rasa.compat.optimizers import (
     scales_loss,
     update_method,
 )
-from hvd_rasa.compat.version import keras
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.util.console import counted, logger
 from hvd_rasa.util.patching import replaced

@@ -14,6 +14,7 @@ import tensorflow as tf
 from hvd_rasa.cluster.collectives.backend import Backend
 from hvd_rasa.cluster.collectives.graph_calls import call_numpy
 from hvd_rasa.cluster.collectives.group import Group
+from hvd_rasa.compat import keras
 from hvd_rasa.compat.layers import tf_variable, variable_name
 from hvd_rasa.compat.optimizers import (
     ADAMS,
@@ -23,7 +24,6 @@ from hvd_rasa.compat.optimizers import (
     is_built,
     weight_decay_of,
 )
-from hvd_rasa.compat.version import keras
 from hvd_rasa.data_parallel.update.chain import Gradient, fused_adam
 from hvd_rasa.data_parallel.update.layout import Layout
 from hvd_rasa.errors import HvdRasaError

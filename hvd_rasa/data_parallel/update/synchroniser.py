@@ -14,8 +14,9 @@ import tensorflow as tf
 
 from hvd_rasa.cluster.collectives.backend import backend_for, world_backend
 from hvd_rasa.cluster.collectives.graph_calls import refuse_strategy, refuse_xla
-from hvd_rasa.cluster.collectives.lockstep import Lockstep
+from hvd_rasa.cluster.collectives.group import Lockstep
 from hvd_rasa.cluster.ranks import world
+from hvd_rasa.compat import keras
 from hvd_rasa.compat.graphs import inside_xla
 from hvd_rasa.compat.layers import tf_variable
 from hvd_rasa.compat.optimizers import (
@@ -26,7 +27,6 @@ from hvd_rasa.compat.optimizers import (
     rate_variable,
     scales_loss,
 )
-from hvd_rasa.compat.version import keras
 from hvd_rasa.data_parallel.agreement.comparison import DriftGuard
 from hvd_rasa.data_parallel.agreement.rendezvous import rendezvous
 from hvd_rasa.data_parallel.options import COMPRESSIONS, Options

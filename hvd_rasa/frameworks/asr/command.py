@@ -19,8 +19,13 @@ from hvd_rasa.cluster.devices.allocator import keep_huge_blocks, pool_tensors
 from hvd_rasa.cluster.installation import framework_fault
 from hvd_rasa.cluster.job import current_job
 from hvd_rasa.cluster.ranks import world
-from hvd_rasa.cluster.report import check_report_path, finish_report, own_report, summarise_report
-from hvd_rasa.cluster.silence import breaking_silence
+from hvd_rasa.cluster.report import (
+    breaking_silence,
+    check_report_path,
+    finish_report,
+    own_report,
+    summarise_report,
+)
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.frameworks.asr.flags import (
     Flags,

@@ -10,8 +10,7 @@ from typing import Any, Sequence
 
 import fire
 
-from hvd_rasa.errors import HvdRasaError
-from hvd_rasa.util.arguments import invalid, whole_number
+from hvd_rasa.errors import HvdRasaError, invalid, whole_number
 
 _CHOICES = {
     "dataset_type": ("slice", "generator", "tfrecord"),

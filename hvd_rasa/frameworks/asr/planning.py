@@ -8,7 +8,7 @@ from hvd_rasa.batching.buckets import BucketPlan
 from hvd_rasa.cluster.job import current_job
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.frameworks.asr.conformer.encoder import is_supported
-from hvd_rasa.frameworks.asr.data.cache import AudioCache
+from hvd_rasa.frameworks.asr.data.audio import AudioCache
 from hvd_rasa.frameworks.asr.data.checks import load_corpora
 from hvd_rasa.frameworks.asr.data.corpus import Corpus
 from hvd_rasa.frameworks.asr.flags import read_flags

@@ -19,10 +19,9 @@ from tensorflow_asr.models.base_model import BaseModel
 from tensorflow_asr.utils import env_util, keras_util
 
 from hvd_rasa.compat.layers import building_by_real_calls, layers_of
-from hvd_rasa.errors import HvdRasaError
+from hvd_rasa.errors import HvdRasaError, whole_number
 from hvd_rasa.frameworks.asr.flags import Flags
 from hvd_rasa.snapshots.store import digest
-from hvd_rasa.util.arguments import whole_number
 from hvd_rasa.util.console import logger
 from hvd_rasa.util.patching import Patch, installed
 

@@ -12,8 +12,8 @@ from hvd_rasa.cluster.job import current_job
 from hvd_rasa.cluster.ranks import world
 from hvd_rasa.cluster.report import check_report_path, stopwatch
 from hvd_rasa.data_parallel.agreement.broadcasting import broadcast
-from hvd_rasa.frameworks.asr.data import records
-from hvd_rasa.frameworks.asr.data.cache import AudioCache
+from hvd_rasa.frameworks.asr.data import manifest
+from hvd_rasa.frameworks.asr.data.audio import AudioCache
 from hvd_rasa.frameworks.asr.data.checks import datasets_of, load_corpora
 from hvd_rasa.frameworks.asr.data.corpus import Corpus
 from hvd_rasa.frameworks.asr.fit import resume
@@ -24,9 +24,8 @@ from hvd_rasa.frameworks.asr.flags import Flags
 from hvd_rasa.frameworks.asr.planning import make_plans, summary
 from hvd_rasa.frameworks.asr.project import Project, load_callbacks, load_pretrained, load_project
 from hvd_rasa.frameworks.asr.step.probe import Probe
-from hvd_rasa.frameworks.asr.step.repeated import optimising_graphs
-from hvd_rasa.loop.epochs import EpochLoop
-from hvd_rasa.loop.hooks import Hooks
+from hvd_rasa.frameworks.asr.step.stock_layers import optimising_graphs
+from hvd_rasa.loop.epochs import EpochLoop, Hooks
 from hvd_rasa.loop.progress import ProgressPrinter
 from hvd_rasa.snapshots.checkpointer import Checkpointer
 from hvd_rasa.snapshots.store import digest, report_leftovers
@@ -97,7 +96,7 @@ def _inputs(project: Project, corpora: dict[str, Corpus]) -> Iterator[str]:
         named += dataset.data_paths or ()
         named += [clip.path for clip in corpus.clips]
         if not os.path.exists(corpus.clips[0].path):  # They are the only copy.
-            named += records.record_files(dataset)
+            named += manifest.record_files(dataset)
     return map(str, filter(None, named))
 
 
@@ -143,6 +142,6 @@ def _write_missing_records(project: Project, corpora: dict[str, Corpus]) -> None
     if project.flags.dataset_type == "tfrecord":
         for use, corpus in corpora.items():
             dataset = datasets_of(project)[use]
-            if dataset.tfrecords_dir and not records.record_files(dataset):
+            if dataset.tfrecords_dir and not manifest.record_files(dataset):
                 logger.info(f"writing records to {dataset.tfrecords_dir}")
-                records.write_records(dataset, len(corpus.clips), corpus.as_records())
+                manifest.write_records(dataset, len(corpus.clips), corpus.as_records())

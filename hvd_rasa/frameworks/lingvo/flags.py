@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import NamedTuple, Sequence
 
 from hvd_rasa.cluster.devices.allotment import Device
-from hvd_rasa.errors import HvdRasaError
-from hvd_rasa.util.arguments import whole_number
+from hvd_rasa.errors import HvdRasaError, whole_number
 from hvd_rasa.util.console import counted
 
 

@@ -12,11 +12,10 @@ from hvd_rasa.cluster.job import current_job
 from hvd_rasa.cluster.ranks import world
 from hvd_rasa.data_parallel.update.chain import IfFinite, Reduced
 from hvd_rasa.errors import HvdRasaError
-from hvd_rasa.frameworks.lingvo.cells import Cells
-from hvd_rasa.frameworks.lingvo.checkpoints import Checkpoints, claim, find_latest
+from hvd_rasa.frameworks.lingvo.cells import Cells, make_update
 from hvd_rasa.frameworks.lingvo.flags import TrainerFlags
+from hvd_rasa.frameworks.lingvo.outputs import Checkpoints, Summaries, claim, find_latest
 from hvd_rasa.frameworks.lingvo.reader import InputPosition, Reader
-from hvd_rasa.frameworks.lingvo.summaries import Summaries
 from hvd_rasa.frameworks.lingvo.task import (
     cell_count,
     cluster_of,
@@ -24,9 +23,7 @@ from hvd_rasa.frameworks.lingvo.task import (
     make_model,
     micro_batch_count,
 )
-from hvd_rasa.frameworks.lingvo.update import make_update
-from hvd_rasa.loop.epochs import EpochLoop, Logs
-from hvd_rasa.loop.hooks import Hooks
+from hvd_rasa.loop.epochs import EpochLoop, Hooks, Logs
 from hvd_rasa.loop.progress import ProgressPrinter, Reading
 from hvd_rasa.pipeline.engine.executor import Executor, GlobalBatch, Totals
 from hvd_rasa.pipeline.engine.grid import Grid

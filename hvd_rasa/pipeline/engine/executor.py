@@ -15,8 +15,7 @@ from hvd_rasa.cluster.devices.allocator import return_freed_memory
 from hvd_rasa.cluster.ranks import world
 from hvd_rasa.data_parallel.randomness import key_of
 from hvd_rasa.errors import HvdRasaError
-from hvd_rasa.pipeline.engine.grid import Grid
-from hvd_rasa.pipeline.engine.links import Links
+from hvd_rasa.pipeline.engine.grid import Grid, Links
 from hvd_rasa.pipeline.engine.schedules import (
     BACKWARD,
     FORWARD,

@@ -5,7 +5,7 @@ import pytest
 
 import hvd_rasa
 from hvd_rasa import callbacks
-from hvd_rasa.compat.version import KERAS_3
+from hvd_rasa.compat import KERAS_3
 from tests.data_parallel.on_ranks.problem import (
     EXAMPLES,
     RANK,

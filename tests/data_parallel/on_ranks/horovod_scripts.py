@@ -8,7 +8,7 @@ import tensorflow as tf
 
 import hvd_rasa
 from hvd_rasa.cluster import job
-from hvd_rasa.compat.version import KERAS_3
+from hvd_rasa.compat import KERAS_3
 from tests.data_parallel.on_ranks.losses import Largest
 from tests.data_parallel.on_ranks.problem import (
     RANK,

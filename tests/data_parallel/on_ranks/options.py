@@ -6,12 +6,11 @@ import tensorflow as tf
 
 import hvd_rasa
 from hvd_rasa.cluster.collectives.backend import HorovodBackend, world_backend
-from hvd_rasa.cluster.collectives.group import Group
-from hvd_rasa.cluster.collectives.lockstep import Lockstep
+from hvd_rasa.cluster.collectives.group import Group, Lockstep
 from hvd_rasa.cluster.job import current_job
 from hvd_rasa.cluster.ranks import world
+from hvd_rasa.compat import KERAS_3
 from hvd_rasa.compat.optimizers import build_optimizer, is_built, optimizer_state
-from hvd_rasa.compat.version import KERAS_3
 from hvd_rasa.data_parallel import distributed_optimizer
 from hvd_rasa.data_parallel.update import synchroniser
 from hvd_rasa.data_parallel.update.synchroniser import synchroniser_of

@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 import hvd_rasa
-from hvd_rasa.batching.epochs import shuffled
+from hvd_rasa.batching.plan import shuffled
 
 keras = tf.keras
 hvd_rasa.init()

@@ -9,7 +9,7 @@ from hvd_rasa.cluster.ranks import world
 from hvd_rasa.frameworks.asr.fit.epochs import SpeechTrainer
 from hvd_rasa.frameworks.asr.fit.updater import _key
 from hvd_rasa.frameworks.asr.project import load_callbacks
-from hvd_rasa.frameworks.asr.step import repeated
+from hvd_rasa.frameworks.asr.step import stock_layers
 from hvd_rasa.loop.epochs import EpochLoop
 from tests.frameworks.asr.projects import make_project
 from tests.frameworks.asr.updates import Training, assert_close
@@ -35,7 +35,7 @@ def test_synchronised_batch_norm_sees_the_whole_batch(here, xla):
 
 
 def test_layers_that_share_a_trace_keep_their_own_weights_and_statistics(here, monkeypatch):
-    monkeypatch.setattr(repeated, "_MOST_INLINED", 0)
+    monkeypatch.setattr(stock_layers, "_MOST_INLINED", 0)
     make_project(here, "contextnet", clips=2 * hvd_rasa.size() - 1)
     Training().check_against_stock()
 

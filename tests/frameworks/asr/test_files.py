@@ -15,7 +15,7 @@ from hvd_rasa.cluster.job import current_job
 from hvd_rasa.cluster.report import stopwatch
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.frameworks.asr import training
-from hvd_rasa.frameworks.asr.data.cache import AudioCache
+from hvd_rasa.frameworks.asr.data.audio import AudioCache
 from hvd_rasa.frameworks.asr.data.checks import load_corpora
 from hvd_rasa.frameworks.asr.fit import outputs, resume
 from hvd_rasa.frameworks.asr.flags import read_flags

@@ -13,7 +13,7 @@ from tensorflow_asr.models.layers.convolution import Conv1D, SeparableConv1D
 from hvd_rasa.data_parallel.randomness import Draws, key_of
 from hvd_rasa.frameworks.asr.step.convolutions import stand_in_for
 from hvd_rasa.frameworks.asr.step.recurrent import recurring
-from hvd_rasa.frameworks.asr.step.repeated import likeness, tracing_once
+from hvd_rasa.frameworks.asr.step.stock_layers import likeness, tracing_once
 from hvd_rasa.util.patching import installed
 from tests.frameworks.asr.updates import assert_close, scramble
 

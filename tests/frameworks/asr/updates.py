@@ -11,13 +11,13 @@ import hvd_rasa
 from hvd_rasa.batching.buckets import BucketPlan
 from hvd_rasa.cluster.job import current_job
 from hvd_rasa.cluster.ranks import world
-from hvd_rasa.frameworks.asr.data.cache import AudioCache
+from hvd_rasa.frameworks.asr.data.audio import AudioCache
 from hvd_rasa.frameworks.asr.data.checks import load_corpora
 from hvd_rasa.frameworks.asr.fit.updater import SpeechUpdater
 from hvd_rasa.frameworks.asr.flags import read_flags
 from hvd_rasa.frameworks.asr.project import load_project
 from hvd_rasa.frameworks.asr.step.probe import Probe
-from hvd_rasa.frameworks.asr.step.repeated import optimising_graphs
+from hvd_rasa.frameworks.asr.step.stock_layers import optimising_graphs
 from tests.frameworks.asr.projects import FLAGS
 
 

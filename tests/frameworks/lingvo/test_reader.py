@@ -7,7 +7,7 @@ from lingvo.core import base_input_generator, cluster_factory, generic_input, py
 from lingvo.tasks.lm.input_generator import LmInput
 
 from hvd_rasa.errors import HvdRasaError
-from hvd_rasa.frameworks.lingvo.checkpoints import claim, find_latest
+from hvd_rasa.frameworks.lingvo.outputs import claim, find_latest
 from hvd_rasa.frameworks.lingvo.reader import InputPosition, Reader
 
 # All differ. The last of each nine has more words than any bucket.

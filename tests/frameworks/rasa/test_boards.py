@@ -4,7 +4,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.summary.summary_iterator import summary_iterator
 
-from hvd_rasa.frameworks.rasa.fit import boards
+from hvd_rasa.frameworks.rasa.fit import callbacks
 
 
 def shown(model, folder, log_weights):
@@ -29,7 +29,7 @@ def test_histograms_and_pictures_are_stocks(tmp_path, monkeypatch):
     stock = tf.keras.callbacks.TensorBoard._log_weights
     expected = shown(model, tmp_path / "stock", stock)
     monkeypatch.setattr(tf.compat.v2, "one_hot", None)  # With which TensorFlow would count.
-    found = shown(model, tmp_path / "ours", lambda *call: boards.log_weights(stock, *call))
+    found = shown(model, tmp_path / "ours", lambda *call: callbacks.log_weights(stock, *call))
     assert found.keys() == expected.keys() and len(found) == 4
     for key, numbers in expected.items():
         np.testing.assert_allclose(found[key], numbers, atol=1e-12)

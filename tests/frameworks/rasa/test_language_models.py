@@ -30,7 +30,7 @@ for folder in ("bert", "another"):
 SPY = """
 import os, time
 import numpy as np
-from hvd_rasa.cluster.control.work_stealing import _maps
+from hvd_rasa.cluster.control.remote_calls import _maps
 from rasa.engine.storage.resource import Resource
 from rasa.shared.nlu.training_data.training_data import TrainingData
 from rasa.engine.recipes.default_recipe import DefaultV1Recipe as Recipe

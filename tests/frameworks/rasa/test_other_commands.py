@@ -58,21 +58,21 @@ import sys, time
 from hvd_rasa.frameworks.rasa.commands.command import run_command
 
 def around(main):
-    from hvd_rasa.cluster import work_stealing
+    from hvd_rasa.cluster.control import remote_calls
     from hvd_rasa.frameworks.rasa import evaluation
     evaluation._is_worth_help, evaluation._MESSAGES, evaluation._STORIES = lambda *_: True, 9, 1
-    stock = work_stealing.map_with_help
+    stock = remote_calls.map_with_help
 
     def slowly(function, helper, items):
         def own(item):
-            (work,), deadline = work_stealing._maps.values(), time.time() + 30
+            (work,), deadline = remote_calls.rank0_server().maps.values(), time.time() + 30
             while not work.results and time.time() < deadline:
                 time.sleep(0.1)
             print("helped" if work.results else "alone")
             return function(item)
         return stock(own, helper, items)
 
-    work_stealing.map_with_help = slowly
+    remote_calls.map_with_help = slowly
     main()
 
 run_command(around)

@@ -11,7 +11,7 @@ from rasa.core.policies.rule_policy import InvalidRule, RulePolicy
 from rasa.engine.exceptions import GraphComponentException
 from rasa.nlu.utils.pattern_utils import _generate_lookup_regex
 
-from hvd_rasa.frameworks.rasa.preparation import lookup_tables, stories
+from hvd_rasa.frameworks.rasa.preparation import features, stories
 from tests.frameworks.rasa.in_process import text_in, train_here
 from tests.frameworks.rasa.projects import make_project
 
@@ -23,18 +23,18 @@ FILLER = [f"entry {number}" for number in range(100)]
 def test_a_lookup_table_matches_where_its_expression_does(entries, others, whole, ignore_case):
     pattern = _generate_lookup_regex({"elements": [*entries, *FILLER]}, whole)
     text, flags = " ".join([*others, "".join(entries), "Entry 10"]), re.IGNORECASE * ignore_case
-    found = lookup_tables.LookupTable.of(pattern).finditer(text, flags)
+    found = features.LookupTable.of(pattern).finditer(text, flags)
     assert [x.span() for x in found] == [x.span() for x in re.finditer(pattern, text, flags)]
 
 
 def test_letters_that_re_takes_to_be_equal_fold_alike():
     for letters in sre_compile._equivalences:
-        assert len({lookup_tables._folded(chr(letter)) for letter in letters}) == 1
+        assert len({features._folded(chr(letter)) for letter in letters}) == 1
 
 
 @pytest.mark.parametrize("entry", ["a+", r"\d", "(a|b)", "[ab]", ""])
 def test_a_users_own_expression_is_no_table(entry):
-    assert lookup_tables.LookupTable.of(f"({'|'.join([*map(re.escape, FILLER), entry])})") is None
+    assert features.LookupTable.of(f"({'|'.join([*map(re.escape, FILLER), entry])})") is None
 
 
 def some_of(**choices):

@@ -9,7 +9,7 @@ import pytest
 from hvd_rasa.frameworks.rasa.fit import snapshot_service
 from hvd_rasa.frameworks.rasa.fit.resume import with_snapshots
 from hvd_rasa.frameworks.rasa.graph.runner import on_this_rank
-from hvd_rasa.snapshots.archive import Archive
+from hvd_rasa.snapshots.store import Archive
 from tests.frameworks.rasa.in_process import train_here
 from tests.frameworks.rasa.projects import add_examples, train, updates_in, weights_in
 from tests.ranks import CHECKOUT, mpirun

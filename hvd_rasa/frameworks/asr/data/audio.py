@@ -1,16 +1,21 @@
-"""Decodes a clip to the 16-bit samples that stock trains on, or says why it cannot be done."""
+"""Decodes a clip to the 16-bit samples that stock trains on, and keeps those on the node's disk."""
 
 from __future__ import annotations
 
 import io
 import os
 import re
+import shutil
 import stat
+import tempfile
+from typing import NamedTuple
 
 import librosa
 import numpy as np
 import soundfile
 
+from hvd_rasa.cluster.collectives.group import Group
+from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.frameworks.asr.data.manifest import BadClip
 
 FULL_SCALE = 32768
@@ -33,6 +38,7 @@ _SIGNATURES = {
     "SPHERE": re.compile(rb"NIST_1A"),
     "MP3": re.compile(rb"ID3|\xff[\xe2\xe3\xf2\xf3\xfa\xfb]"),
 }
+_USUAL_LIMIT = 32 << 30
 
 
 def decode_file(path: str, rate: int) -> np.ndarray:
@@ -167,3 +173,41 @@ def _why_unreadable(content: bytes) -> str:
         if signature.match(content):
             return f"it starts as {name}, but is cut short, damaged or in an unsupported encoding"
     return f"no installed decoder knows a format that starts with {content[:32]!r}"
+
+
+class Slot(NamedTuple):
+    file: int
+    offset: int
+
+
+class AudioCache:
+    def __init__(self, node: Group, limit: int | None) -> None:
+        """`limit` is in bytes, for the whole node."""
+        if limit is None:
+            free = shutil.disk_usage(tempfile.gettempdir()).free
+            limit = node.broadcast(min(_USUAL_LIMIT, free // 2))
+        self.limit: int = limit
+        self._node, self._used = node, 0
+        # The files are unlinked as soon as all are open, so even a killed job leaves none behind.
+        with tempfile.NamedTemporaryFile(prefix="hvd-rasa-audio-") as mine:
+            self._files = [os.open(name, os.O_RDWR) for name in node.allgather(mine.name)]
+            node.barrier()
+
+    def add(self, samples: np.ndarray) -> Slot | None:
+        """Returns where the samples were stored, or None if the cache is full."""
+        if self._used + samples.nbytes > self.limit // self._node.size:
+            return None
+        slot = Slot(self._node.rank, self._used)
+        try:
+            with open(self._files[slot.file], "wb", closefd=False) as file:
+                file.write(samples.tobytes())
+        except OSError as error:
+            raise HvdRasaError(
+                f"The audio cache in {tempfile.gettempdir()} cannot be written ({error.strerror}). "
+                "Lower HVD_RASA_AUDIO_CACHE, or set TMPDIR."
+            ) from None
+        self._used += samples.nbytes
+        return slot
+
+    def read(self, slot: Slot, samples: int) -> np.ndarray:
+        return np.frombuffer(os.pread(self._files[slot.file], 2 * samples, slot.offset), np.int16)

@@ -12,10 +12,9 @@ from tensorflow_asr.configs import DatasetConfig
 
 from hvd_rasa.cluster.job import current_job
 from hvd_rasa.errors import HvdRasaError
-from hvd_rasa.frameworks.asr.data.cache import AudioCache
+from hvd_rasa.frameworks.asr.data.audio import AudioCache
 from hvd_rasa.frameworks.asr.data.corpus import Clip, Corpus, Problem, manifest_items, read_clips
-from hvd_rasa.frameworks.asr.data.manifest import ManifestEntry, unquoted
-from hvd_rasa.frameworks.asr.data.records import record_files
+from hvd_rasa.frameworks.asr.data.manifest import ManifestEntry, record_files, unquoted
 from hvd_rasa.frameworks.asr.project import Project
 from hvd_rasa.frameworks.asr.step.probe import Probe
 from hvd_rasa.util.console import counted, logger, readable_size

@@ -19,14 +19,14 @@ from tensorflow_asr.tokenizers import Tokenizer, WordPieceTokenizer
 from hvd_rasa.batching.buckets import MicroBatch
 from hvd_rasa.cluster.job import current_job
 from hvd_rasa.errors import HvdRasaError
-from hvd_rasa.frameworks.asr.data import audio, records
-from hvd_rasa.frameworks.asr.data.cache import AudioCache, Slot
+from hvd_rasa.frameworks.asr.data import audio, manifest
+from hvd_rasa.frameworks.asr.data.audio import AudioCache, Slot
 from hvd_rasa.frameworks.asr.data.manifest import BadClip, ManifestEntry, read_manifest
 from hvd_rasa.util.console import logger
 
 _SECONDS_BETWEEN_LINES = 10
 _MOST_NAMED = 20
-_Item = Union[ManifestEntry, records.Record, BadClip]
+_Item = Union[ManifestEntry, manifest.Record, BadClip]
 
 
 class Place(NamedTuple):
@@ -103,7 +103,7 @@ class Corpus:
         present = np.arange(rows) < len(numbers)
         return Batch(waves, lengths[:, 0], labels, lengths[:, 1], present, np.int32(width))
 
-    def as_records(self) -> Iterator[records.Record]:
+    def as_records(self) -> Iterator[manifest.Record]:
         for clip in self.clips:
             yield clip.path, audio.encode_wav(self.samples_of(clip), self.rate), clip.transcript
 
@@ -164,7 +164,7 @@ def manifest_items(dataset: DatasetConfig) -> Iterator[tuple[Place, ManifestEntr
 def _in_records(dataset: DatasetConfig, files: Sequence[str]) -> Iterator[tuple[Place, _Item]]:
     node = current_job().node
     for number, name in list(enumerate(files))[node.rank :: node.size]:
-        for record, item in records.read_records(name, dataset):
+        for record, item in manifest.read_records(name, dataset):
             yield Place(number, record, f"{name}, record {record}"), item
 
 

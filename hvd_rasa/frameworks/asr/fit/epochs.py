@@ -20,8 +20,7 @@ from hvd_rasa.frameworks.asr.data.corpus import Corpus
 from hvd_rasa.frameworks.asr.fit.updater import Loss, SpeechUpdater, Step
 from hvd_rasa.frameworks.asr.project import SEED, Callbacks, Project
 from hvd_rasa.frameworks.asr.step.program import SpeechPass
-from hvd_rasa.loop.epochs import Logs
-from hvd_rasa.loop.hooks import Hooks
+from hvd_rasa.loop.epochs import Hooks, Logs
 from hvd_rasa.util.console import logger
 
 _MEASURES = {"wer": jiwer.process_words, "cer": jiwer.process_characters}

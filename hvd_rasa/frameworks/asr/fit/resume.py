@@ -19,7 +19,7 @@ from hvd_rasa.frameworks.asr.fit.outputs import OutputFiles
 from hvd_rasa.frameworks.asr.fit.updater import Loss
 from hvd_rasa.frameworks.asr.project import Callbacks, Project
 from hvd_rasa.snapshots.callback_state import callback_digests
-from hvd_rasa.snapshots.replica_state import ReplicaState
+from hvd_rasa.snapshots.keras_model import ReplicaState
 from hvd_rasa.snapshots.store import Identity, Snapshot, Store, digest
 
 _LEFT = "clips left"

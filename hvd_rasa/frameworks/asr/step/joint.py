@@ -15,8 +15,7 @@ from tensorflow_asr.models.transducer.base_transducer import Transducer, Transdu
 from tensorflow_asr.schemas import TrainLabel, TrainOutput
 
 from hvd_rasa.frameworks.asr.step.losses import Paths, first, paths_through, real_nodes
-from hvd_rasa.frameworks.asr.step.repeated import kept_apart
-from hvd_rasa.frameworks.asr.step.stock_parts import is_stock, keeps_methods
+from hvd_rasa.frameworks.asr.step.stock_layers import is_stock, keeps_methods, kept_apart
 from hvd_rasa.util.patching import replaced
 
 # The most logits and nodes in a chunk. A CPU wants them in its cache, and a GPU wants few kernels.

@@ -13,7 +13,7 @@ from tensorflow_asr.schemas import TrainInput, TrainOutput
 
 from hvd_rasa.frameworks.asr.step.joint import can_fuse, deferring_logits
 from hvd_rasa.frameworks.asr.step.recurrent import RECURRENT
-from hvd_rasa.frameworks.asr.step.repeated import KINDS, likeness, optimising_graphs
+from hvd_rasa.frameworks.asr.step.stock_layers import KINDS, likeness, optimising_graphs
 from hvd_rasa.util.patching import Patch, installed
 
 # Seconds and labels of the trial clips, which determine the memory model's four coefficients.

@@ -21,15 +21,19 @@ from hvd_rasa.data_parallel.randomness import Draws, key_of
 from hvd_rasa.data_parallel.weighting import micro_batch_weight
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.frameworks.asr.conformer.encoder import Encoder, Frames, is_supported
-from hvd_rasa.frameworks.asr.conformer.subsampling import FramePlan, Subsampling, causal_subsampling
 from hvd_rasa.frameworks.asr.data.corpus import Batch
 from hvd_rasa.frameworks.asr.step import front_end
 from hvd_rasa.frameworks.asr.step.convolutions import stand_in_for
+from hvd_rasa.frameworks.asr.step.front_end import FramePlan, Subsampling, causal_subsampling
 from hvd_rasa.frameworks.asr.step.joint import FusedJoint, can_fuse, deferring_logits
 from hvd_rasa.frameworks.asr.step.losses import clip_losses, penalties_of
 from hvd_rasa.frameworks.asr.step.recurrent import RECURRENT, recurring
-from hvd_rasa.frameworks.asr.step.repeated import KINDS, optimising_graphs, tracing_once
-from hvd_rasa.frameworks.asr.step.stock_parts import is_stock
+from hvd_rasa.frameworks.asr.step.stock_layers import (
+    KINDS,
+    is_stock,
+    optimising_graphs,
+    tracing_once,
+)
 from hvd_rasa.util.patching import installed, replaced
 
 _ANY_KEY = key_of(0)

@@ -12,8 +12,7 @@ from typing import Callable, NamedTuple, cast
 
 from hvd_rasa.cluster import launcher
 from hvd_rasa.cluster.control.failure import ending_job_on_failure
-from hvd_rasa.cluster.control.remote_calls import order, serve_calls
-from hvd_rasa.cluster.control.work_stealing import has_a_core
+from hvd_rasa.cluster.control.remote_calls import has_a_core, order, serve_calls
 from hvd_rasa.cluster.installation import framework_fault
 from hvd_rasa.cluster.job import current_job
 from hvd_rasa.cluster.report import stopwatch

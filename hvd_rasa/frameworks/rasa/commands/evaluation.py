@@ -31,7 +31,7 @@ from rasa.shared.nlu.constants import TEXT
 from rasa.shared.nlu.training_data.message import Message
 from rasa.shared.nlu.training_data.training_data import TrainingData
 
-from hvd_rasa.cluster.control.work_stealing import Item, Result, map_on_free_cores
+from hvd_rasa.cluster.control.remote_calls import Item, Result, map_on_free_cores
 from hvd_rasa.cluster.report import stopwatch
 from hvd_rasa.data_parallel.user_code import is_users
 from hvd_rasa.frameworks.rasa import Stock, logs

@@ -17,24 +17,22 @@ from rasa.utils.tensorflow.model_data import RasaModelData
 from rasa.utils.tensorflow.models import RasaModel
 from tqdm import tqdm
 
-from hvd_rasa.compat.version import keras
+from hvd_rasa.compat import keras
 from hvd_rasa.frameworks.rasa import Stock, logs
 from hvd_rasa.frameworks.rasa.cache import reads
 from hvd_rasa.frameworks.rasa.cache.entries import SharedCache
 from hvd_rasa.frameworks.rasa.commands import evaluation, separate_runs
-from hvd_rasa.frameworks.rasa.fit import boards, outliers, snapshot_service
+from hvd_rasa.frameworks.rasa.fit import callbacks, estimates, snapshot_service
 from hvd_rasa.frameworks.rasa.graph import nodes, runner
 from hvd_rasa.frameworks.rasa.preparation import (
+    crashes,
     features,
     fine_tuning,
     language_models,
     loading,
-    lookup_tables,
     ordering,
     project_copies,
     reading,
-    refusals,
-    repairs,
     stories,
     validation_file,
 )
@@ -53,14 +51,13 @@ def training_patches() -> list[Patch]:
         Patch(LanguageModelFeaturizer, "process_training_data", language_models.featurise),
         Patch(rasa.shared.utils.io, "read_model_configuration", snapshot_service.note_config),
         Patch(RasaModelData, "split", snapshot_service.split_alike),
-        Patch(keras.callbacks.TensorBoard, "_log_weights", boards.log_weights),
-        Patch(nlu_files, "_load", outliers.remember_file),
+        Patch(keras.callbacks.TensorBoard, "_log_weights", callbacks.log_weights),
+        Patch(nlu_files, "_load", estimates.remember_file),
         *_shared_patches(),
         *fine_tuning.patches(),
         *ordering.patches(),
         *project_copies.patches(),
-        *refusals.patches(),
-        *repairs.patches(),
+        *crashes.patches(),
         *separate_runs.patches(),
         *stories.patches(),
         *validation_file.patches(),
@@ -85,7 +82,6 @@ def _shared_patches() -> list[Patch]:
         Patch(tqdm, "set_postfix", logs.postfix_without_redraw),
         *features.patches(),
         *loading.patches(),
-        *lookup_tables.patches(),
     ]
 
 

@@ -25,8 +25,7 @@ from rasa.shared.nlu.training_data.formats.rasa_yaml import RasaYAMLWriter
 from rasa.shared.nlu.training_data.training_data import TrainingData
 from rasa.shared.utils.io import read_config_file, write_yaml
 
-from hvd_rasa.cluster.control.remote_calls import rank0_server, run_everywhere
-from hvd_rasa.cluster.control.work_stealing import claims
+from hvd_rasa.cluster.control.remote_calls import claims, rank0_server, run_everywhere
 from hvd_rasa.cluster.job import current_job
 from hvd_rasa.cluster.report import stopwatch
 from hvd_rasa.frameworks.rasa import Stock, logs

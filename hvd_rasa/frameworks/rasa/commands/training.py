@@ -8,20 +8,19 @@ import os
 import re
 from typing import Iterator
 
-from hvd_rasa.cluster.control import work_stealing
 from hvd_rasa.cluster.control.failure import describe, use_scratch_folder
-from hvd_rasa.cluster.control.remote_calls import run_everywhere
+from hvd_rasa.cluster.control.remote_calls import rank0_server, run_everywhere
 from hvd_rasa.cluster.devices.allotment import summarise
 from hvd_rasa.cluster.installation import framework_fault
 from hvd_rasa.cluster.job import current_job
 from hvd_rasa.cluster.report import (
+    breaking_silence,
     check_report_path,
     finish_report,
     own_report,
     stopwatch,
     summarise_report,
 )
-from hvd_rasa.cluster.silence import breaking_silence
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.frameworks.rasa import logs
 from hvd_rasa.frameworks.rasa.engines import trains_with_kernels
@@ -35,7 +34,7 @@ from hvd_rasa.util.patching import Patch
 def on_this_job(takes_snapshots: bool) -> Iterator[None]:
     """A collective."""
     job = current_job()
-    work_stealing.start()
+    rank0_server()
     if job.node.rank == job.node.size - 1 and trains_with_kernels():
         compiler.start_compiling()
     with contextlib.ExitStack() as stack:

@@ -12,7 +12,7 @@ from rasa.shared.nlu.constants import ENTITIES, ENTITY_TAGS, TEXT
 from rasa.utils.tensorflow.constants import IDS, LABEL, MASK, SENTENCE, SEQUENCE
 
 from hvd_rasa.batching.ragged import Spans, Sparse
-from hvd_rasa.frameworks.rasa.data.examples import Examples, MatrixColumn, PlainColumn
+from hvd_rasa.frameworks.rasa.data.dataset import Examples, MatrixColumn, PlainColumn
 from hvd_rasa.frameworks.rasa.models.diet import Messages
 from hvd_rasa.frameworks.rasa.models.inputs import Attribute, Matrix
 from hvd_rasa.frameworks.rasa.models.ted import Dialogues

@@ -1,6 +1,6 @@
 """One training step of the `graph` and `xla` engines. Start reading here.
 
-1. The host packs each of this rank's micro-batches, and uploads it as one buffer (`feed.py`).
+1. The host packs each of this rank's micro-batches, and uploads it as one buffer.
 2. A `Program` encodes it (`models/`, on `device_ops.py`), and an allreduce gives every rank the
    embeddings and likelihoods of the whole batch.
 3. The rest of the program computes the loss, and the gradient of the micro-batch's own rows. If the
@@ -21,8 +21,7 @@ from rasa.utils.tensorflow.models import RasaModel
 
 from hvd_rasa.batching.plan import plan_step
 from hvd_rasa.cluster.collectives.backend import backend_for
-from hvd_rasa.cluster.collectives.group import Group
-from hvd_rasa.cluster.collectives.lockstep import Lockstep
+from hvd_rasa.cluster.collectives.group import Group, Lockstep
 from hvd_rasa.cluster.devices.allocator import keep_huge_blocks
 from hvd_rasa.cluster.report import stopwatch
 from hvd_rasa.compat.layers import layers_of

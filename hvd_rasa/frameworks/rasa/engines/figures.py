@@ -8,7 +8,7 @@ from typing import Any, Dict, Mapping, Sequence
 import numpy as np
 from rasa.utils.tensorflow.models import RasaModel
 
-from hvd_rasa.compat.version import keras
+from hvd_rasa.compat import keras
 from hvd_rasa.frameworks.rasa.models.losses import Figures
 from hvd_rasa.frameworks.rasa.models.ops import Array
 

@@ -24,13 +24,12 @@ import tensorflow as tf
 from rasa.utils.tensorflow.models import RasaModel
 
 from hvd_rasa.batching.plan import plan_step
-from hvd_rasa.cluster.collectives.group import Group
-from hvd_rasa.cluster.collectives.lockstep import Lockstep
+from hvd_rasa.cluster.collectives.group import Group, Lockstep
 from hvd_rasa.cluster.collectives.workers import Workers
 from hvd_rasa.cluster.job import current_job
 from hvd_rasa.cluster.report import stopwatch
+from hvd_rasa.compat import keras
 from hvd_rasa.compat.optimizers import adam_moments, build_optimizer
-from hvd_rasa.compat.version import keras
 from hvd_rasa.data_parallel.distributed_optimizer import DistributedOptimizer
 from hvd_rasa.data_parallel.update.shared_adam import (
     WIDTH,

@@ -21,7 +21,7 @@ from rasa.utils.tensorflow import layers, layers_utils
 from rasa.utils.tensorflow.models import RasaModel
 from rasa.utils.tensorflow.transformer import MultiHeadAttention, TransformerEncoder
 
-from hvd_rasa.compat.version import keras
+from hvd_rasa.compat import keras
 from hvd_rasa.data_parallel.update.layout import Layout
 from hvd_rasa.frameworks.rasa import Stock
 from hvd_rasa.frameworks.rasa.data.dataset import Dataset

@@ -18,7 +18,7 @@ from rasa.utils.tensorflow.model_data import RasaModelData
 from rasa.utils.tensorflow.models import RasaModel
 
 from hvd_rasa.frameworks.rasa.data.attributes import attribute_of, attributes_of, dialogues_of
-from hvd_rasa.frameworks.rasa.data.examples import Examples
+from hvd_rasa.frameworks.rasa.data.dataset import Examples
 from hvd_rasa.frameworks.rasa.engines.native_ops import NativeOps, Value, Wiring
 from hvd_rasa.frameworks.rasa.engines.weights import Weights
 from hvd_rasa.frameworks.rasa.fit.task import label_data_of

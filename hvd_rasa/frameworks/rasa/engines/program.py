@@ -18,7 +18,7 @@ from hvd_rasa.data_parallel.randomness import unkeyed_draws
 from hvd_rasa.frameworks.rasa.engines.device_crf import Tagging
 from hvd_rasa.frameworks.rasa.engines.device_ops import Size, add_up, size_of, take
 from hvd_rasa.frameworks.rasa.engines.figures import Sums
-from hvd_rasa.pipeline.engine.subgraphs import Cutter, Subgraph, ancestors, descendants
+from hvd_rasa.pipeline.engine.passes import Cutter, Subgraph, ancestors, descendants
 
 Values = Dict[str, tf.Tensor]  # By the name that each has in the traced graph.
 # XLA writes the inputs and results of these to memory anyway. It fuses all others, so they are

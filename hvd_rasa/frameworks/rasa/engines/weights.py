@@ -23,7 +23,7 @@ from rasa.utils.tensorflow.constants import LABEL, SENTENCE, SEQUENCE
 from rasa.utils.tensorflow.model_data import FeatureSignature
 from rasa.utils.tensorflow.models import RasaModel
 
-from hvd_rasa.compat.version import keras
+from hvd_rasa.compat import keras
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.frameworks.rasa.models import diet, ted
 from hvd_rasa.frameworks.rasa.models.layers import (

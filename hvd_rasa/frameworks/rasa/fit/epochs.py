@@ -11,8 +11,7 @@ import numpy as np
 import tensorflow as tf
 from rasa.utils.tensorflow.models import RasaModel
 
-from hvd_rasa.cluster.collectives.group import Group
-from hvd_rasa.cluster.collectives.lockstep import Lockstep
+from hvd_rasa.cluster.collectives.group import Group, Lockstep
 from hvd_rasa.cluster.control.failure import exit_is_failure
 from hvd_rasa.cluster.job import current_job
 from hvd_rasa.cluster.report import stopwatch
@@ -26,8 +25,7 @@ from hvd_rasa.frameworks.rasa.fit.probe import untrained_variables
 from hvd_rasa.frameworks.rasa.fit.task import Callbacks, Task
 from hvd_rasa.frameworks.rasa.logs import training_progress
 from hvd_rasa.frameworks.rasa.models.inputs import Step
-from hvd_rasa.loop.epochs import EpochLoop, Logs
-from hvd_rasa.loop.hooks import Hooks
+from hvd_rasa.loop.epochs import EpochLoop, Hooks, Logs
 from hvd_rasa.snapshots.checkpointer import Checkpointer, announce_resume
 from hvd_rasa.snapshots.store import Snapshot
 

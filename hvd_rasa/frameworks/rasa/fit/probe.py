@@ -14,9 +14,9 @@ import numpy as np
 import tensorflow as tf
 from rasa.utils.tensorflow.models import RasaModel
 
+from hvd_rasa.compat import keras
 from hvd_rasa.compat.graphs import trace_once
 from hvd_rasa.compat.layers import layers_of, penalty_count, weights_of
-from hvd_rasa.compat.version import keras
 from hvd_rasa.data_parallel.agreement.changes import assign_by_name, loose_variables, values_of
 from hvd_rasa.data_parallel.update.layout import Layout
 from hvd_rasa.frameworks.rasa.engines.device_ops import TraceSettings

@@ -25,13 +25,11 @@ from hvd_rasa.data_parallel.agreement.changes import has_batch_hook
 from hvd_rasa.data_parallel.options import AdamSettings
 from hvd_rasa.data_parallel.user_code import is_users
 from hvd_rasa.frameworks.rasa.data.attributes import dialogues_of, messages_of
-from hvd_rasa.frameworks.rasa.data.dataset import BatchSampler, Dataset
-from hvd_rasa.frameworks.rasa.data.examples import Examples
+from hvd_rasa.frameworks.rasa.data.dataset import BatchSampler, Dataset, Examples
 from hvd_rasa.frameworks.rasa.engines.weights import STOCK_MODELS
 from hvd_rasa.frameworks.rasa.fit import probe
-from hvd_rasa.frameworks.rasa.fit.early_stopping import KeepBest
-from hvd_rasa.frameworks.rasa.fit.estimates import estimate
-from hvd_rasa.frameworks.rasa.fit.outliers import describe_outliers
+from hvd_rasa.frameworks.rasa.fit.callbacks import KeepBest
+from hvd_rasa.frameworks.rasa.fit.estimates import describe_outliers, estimate
 from hvd_rasa.frameworks.rasa.fit.task import (
     Call,
     EngineOptions,

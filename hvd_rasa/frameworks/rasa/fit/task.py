@@ -12,12 +12,11 @@ from rasa.utils.tensorflow.model_data import RasaModelData
 from rasa.utils.tensorflow.models import RasaModel
 
 from hvd_rasa.batching.plan import MicroBatcher
+from hvd_rasa.compat import keras
 from hvd_rasa.compat.layers import layers_of
-from hvd_rasa.compat.version import keras
 from hvd_rasa.data_parallel.options import AdamSettings
 from hvd_rasa.frameworks.rasa import Stock
-from hvd_rasa.frameworks.rasa.data.dataset import Dataset
-from hvd_rasa.frameworks.rasa.data.examples import Examples
+from hvd_rasa.frameworks.rasa.data.dataset import Dataset, Examples
 from hvd_rasa.frameworks.rasa.fit.estimates import Estimates
 from hvd_rasa.loop.progress import JobPart
 from hvd_rasa.snapshots.store import Snapshot

@@ -29,7 +29,7 @@ from hvd_rasa.cluster.report import stopwatch
 from hvd_rasa.frameworks.rasa.cache.entries import GraphCache
 from hvd_rasa.frameworks.rasa.cache.keys import Entry, Keys, digest_of
 from hvd_rasa.frameworks.rasa.cache.reads import Reads, unwatched
-from hvd_rasa.frameworks.rasa.fit.early_stopping import with_early_stopping
+from hvd_rasa.frameworks.rasa.fit.callbacks import with_early_stopping
 from hvd_rasa.frameworks.rasa.fit.request import LeftToStock, read_fit
 from hvd_rasa.frameworks.rasa.fit.resume import identity_of, state_of
 from hvd_rasa.frameworks.rasa.fit.task import Call, Chore, Fit, Work

@@ -12,7 +12,7 @@ import numpy as np
 from hvd_rasa.batching.placement import Model, Turn, free_at, place, seats_of, seconds_of
 from hvd_rasa.cluster.collectives.group import Group
 from hvd_rasa.cluster.collectives.shared_memory import share
-from hvd_rasa.cluster.control.work_stealing import claims, help_until_all_wait
+from hvd_rasa.cluster.control.remote_calls import claims, help_until_all_wait
 from hvd_rasa.cluster.devices.allotment import Device, have_own_cards
 from hvd_rasa.cluster.job import current_job
 from hvd_rasa.cluster.report import stopwatch

@@ -24,8 +24,7 @@ from rasa.graph_components.providers.training_tracker_provider import TrainingTr
 from rasa.shared.importers.importer import TrainingDataImporter
 
 from hvd_rasa.cluster.collectives.group import Group
-from hvd_rasa.cluster.control.remote_calls import order
-from hvd_rasa.cluster.control.work_stealing import Helper, Item, Result, map_with_help
+from hvd_rasa.cluster.control.remote_calls import Helper, Item, Result, map_with_help, order
 from hvd_rasa.cluster.job import current_job
 from hvd_rasa.cluster.report import stopwatch
 from hvd_rasa.frameworks.rasa import Stock, logs

@@ -1,6 +1,8 @@
 """The same features of messages as stock's, with less work.
 
 Each distinct token is featurised once, and SciPy does not check each of a million small matrices.
+Rasa joins a lookup table's entries into one alternation. An entry that is nowhere in a text cannot
+match, so each text gets an expression of only the entries that are in it, in their order.
 """
 
 from __future__ import annotations
@@ -8,18 +10,22 @@ from __future__ import annotations
 import copy
 import functools
 import itertools
+import re
+from types import SimpleNamespace
 from typing import Any, Callable, Dict, Hashable, Iterator, Sequence, Tuple, TypeVar
 
 import numpy as np
 import rasa.utils.train_utils
 from rasa.nlu.constants import DENSE_FEATURIZABLE_ATTRIBUTES, TOKENS_NAMES
 from rasa.nlu.extractors.crf_entity_extractor import CRFEntityExtractor
+from rasa.nlu.featurizers.sparse_featurizer import regex_featurizer
 from rasa.nlu.featurizers.sparse_featurizer.count_vectors_featurizer import CountVectorsFeaturizer
 from rasa.nlu.featurizers.sparse_featurizer.lexical_syntactic_featurizer import (
     LexicalSyntacticFeaturizer,
 )
 from rasa.nlu.tokenizers.spacy_tokenizer import POS_TAG_KEY
 from rasa.nlu.tokenizers.tokenizer import Token
+from rasa.nlu.utils import pattern_utils
 from rasa.shared.nlu.constants import TEXT
 from rasa.shared.nlu.training_data.features import Features
 from rasa.shared.nlu.training_data.message import Message
@@ -30,13 +36,16 @@ from sklearn.feature_extraction.text import CountVectorizer
 
 from hvd_rasa.frameworks.rasa import Stock
 from hvd_rasa.frameworks.rasa.graph import nodes
-from hvd_rasa.util.patching import Patch, installed
+from hvd_rasa.util.patching import Patch, installed, replaced
 
 T = TypeVar("T")
 # A lexical feature is a place in the window and a name. Its values are texts.
 _Values = Dict[Tuple[int, str], str]
 _Columns = Dict[Tuple[int, str], Dict[str, int]]
 _EMPTY = vars(coo_matrix((1, 1)))
+_ENTRY = re.compile(r"(?:\\.|[^\\|])+", re.DOTALL)
+_ESCAPE = re.compile(r"\\(.)", re.DOTALL)
+_FEWEST_ENTRIES = 100  # A smaller table is matched faster as it is.
 
 
 def patches() -> list[Patch]:
@@ -49,6 +58,9 @@ def patches() -> list[Patch]:
         Patch(CRFEntityExtractor, "train", _without_unused_crf),
         Patch(Message, "_combine_features", _combine),
         Patch(rasa.utils.train_utils, "create_data_generators", _without_first_epoch),
+        Patch(pattern_utils, "extract_patterns", _without_compiling),
+        Patch(regex_featurizer.RegexFeaturizer, "process_training_data", _with_narrowed_tables),
+        Patch(regex_featurizer.RegexFeaturizer, "process", _with_narrowed_tables),
     ]
 
 
@@ -243,3 +255,65 @@ def _without_unused_crf(
 def _on_one_sentence(stock: Callable[..., T], sentences: list[list[object]], *args: object) -> T:
     """A wrong setting must still fail now, and not when the model is served."""
     return stock(sorted(sentences, key=len)[-1:], *args)
+
+
+@functools.lru_cache(maxsize=None)
+def _fold(letter: str) -> str:
+    """Letters that `re.IGNORECASE` takes to be equal fold alike, and so do a few others."""
+    return letter.lower()[0].upper()[0]
+
+
+def _folded(text: str) -> str:
+    return text.upper() if text.isascii() else "".join(map(_fold, text))
+
+
+class LookupTable:
+    def __init__(self, entries: list[str], whole_words: bool) -> None:
+        self._entries, self._whole_words = entries, whole_words
+        self._numbers: dict[str, list[int]] = {}
+        for number, entry in enumerate(entries):
+            self._numbers.setdefault(_folded(entry), []).append(number)
+        self._lengths = set(map(len, entries))
+
+    @staticmethod
+    @functools.lru_cache(maxsize=None)
+    def of(pattern: str) -> LookupTable | None:
+        """The table of which Rasa made `pattern`, or None for any other expression."""
+        whole_words = pattern.startswith(r"(\b")
+        inner = slice(2, -2) if whole_words else slice(None)
+        entries = [_ESCAPE.sub(r"\1", each[inner]) for each in _ENTRY.findall(pattern[1:-1])]
+        if len(entries) < _FEWEST_ENTRIES or _pattern(entries, whole_words) != pattern:
+            return None
+        return LookupTable(entries, whole_words)
+
+    def finditer(self, text: str, flags: int) -> Iterator[re.Match[str]]:
+        folded, starts = _folded(text), range(len(text) + 1)
+        pieces = {folded[start : start + length] for length in self._lengths for start in starts}
+        numbers = sorted(n for piece in self._numbers.keys() & pieces for n in self._numbers[piece])
+        if not numbers:
+            return iter(())
+        present = [self._entries[number] for number in numbers]
+        return re.finditer(_pattern(present, self._whole_words), text, flags)
+
+
+def _pattern(entries: list[str], whole_words: bool) -> str:
+    return pattern_utils._generate_lookup_regex({"elements": entries}, whole_words)
+
+
+def _without_compiling(stock: Callable[..., T], *args: object, **kwargs: object) -> T:
+    """Stock compiles each pattern to see that it is valid, which a table's always is."""
+
+    def check(pattern: str) -> object:
+        return LookupTable.of(pattern) or re.compile(pattern)
+
+    with replaced(pattern_utils, "re", SimpleNamespace(**{**vars(re), "compile": check})):
+        return stock(*args, **kwargs)
+
+
+def _with_narrowed_tables(stock: Callable[..., T], *args: object, **kwargs: object) -> T:
+    def finditer(pattern: str, text: str, flags: int = 0) -> Iterator[re.Match[str]]:
+        table = LookupTable.of(pattern)
+        return table.finditer(text, flags) if table else re.finditer(pattern, text, flags)
+
+    with replaced(regex_featurizer, "re", SimpleNamespace(**{**vars(re), "finditer": finditer})):
+        return stock(*args, **kwargs)

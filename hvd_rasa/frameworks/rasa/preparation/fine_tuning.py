@@ -24,7 +24,7 @@ from rasa.utils.tensorflow.rasa_layers import RasaSequenceLayer
 
 from hvd_rasa.frameworks.rasa import Stock
 from hvd_rasa.frameworks.rasa.fit.task import label_data_of
-from hvd_rasa.frameworks.rasa.preparation.refusals import Refusal
+from hvd_rasa.frameworks.rasa.preparation.crashes import Refusal
 from hvd_rasa.util.patching import Patch, replaced
 
 _Sizes = Dict[str, Dict[str, List[int]]]  # Of each featurizer, by attribute and kind of feature.

@@ -1,4 +1,4 @@
-"""Traces and optimises one graph for all the layers that differ only in their weights.
+"""Tells which layers are TensorFlowASR's own, and traces one graph for those that are alike.
 
 A deep model's graph has tens of thousands of operations, and each costs a millisecond to prepare.
 """
@@ -26,6 +26,20 @@ KINDS = (
 # Inlining takes time for each call, but frees tensors of which only the shape is needed later.
 _MOST_INLINED = 40
 _MASK = "_keras_mask"
+
+
+def is_stock(layer: keras.Layer) -> bool:
+    """Whether it holds nothing of the user's, no penalty on outputs, and only float32 weights."""
+    return all(
+        type(part).__module__.startswith(("tensorflow_asr.", "keras."))
+        and part.activity_regularizer is None
+        and not getattr(part, "lora_enabled", False)
+        for part in layers_of(layer)
+    ) and all(weight.dtype == "float32" for weight in layer.weights)
+
+
+def keeps_methods(model: keras.Model, base: type, *names: str) -> bool:
+    return all(getattr(type(model), name) is getattr(base, name) for name in names)
 
 
 def kept_apart(function: Callable[..., Any]) -> Callable[..., Any]:
