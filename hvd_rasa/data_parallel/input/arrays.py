@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
+import math
 import random
 from typing import Any, Iterator
 
@@ -22,6 +24,7 @@ from hvd_rasa.data_parallel.randomness import key_of
 from hvd_rasa.errors import HvdRasaError
 
 _MOST_INPUTS = 8
+_VALUES_AT_ONCE = 1 << 18  # A call of Python costs a small model a tenth of its step.
 
 
 class Arrays(Source):
@@ -44,33 +47,45 @@ class Arrays(Source):
         return [column.fingerprint(self.examples) for column in self._columns]
 
     def batches(self, epoch: tf.Tensor) -> tf.data.Dataset:
-        return parts_dataset(self._planned, epoch).map(unconverted(self._collate))
+        return parts_dataset(self._planned, epoch).map(unconverted(self._collate)).unbatch()
 
     def places(self, rows: int) -> list[np.ndarray]:
         return places_in(self.plan, self._lengths)
 
     def _planned(self, epoch: int) -> list[np.ndarray]:
-        """Each part is its length, its examples, and those of its global batch if it is padded."""
+        """Runs of micro-batches of one size, which are collated in one call.
+
+        Each is their number and size, their examples, and those of a padded global batch.
+        """
         order = np.arange(self.examples)
         if self.seed is not None and epoch != IN_ORDER:
             order = shuffled(self.examples, self.seed, int(epoch))
-        return [
-            np.concatenate([[len(part)], part, batch if self._lengths.any() else batch[:0]])
-            for batch, part in self.plan.epoch(order, self._lengths)
-        ]
+        planned = self.plan.epoch(order, self._lengths)
+        if self._lengths.any():
+            return [np.concatenate([[1, len(part)], part, batch]) for batch, part in planned]
+        runs, values = [], sum(math.prod(x or 1 for x in each.shape) for each in self._columns)
+        for size, alike in itertools.groupby((part for _, part in planned), len):
+            most = max(_VALUES_AT_ONCE // max(size * values, 1), 1)
+            while parts := list(itertools.islice(alike, most)):
+                runs.append(np.concatenate([[len(parts), size], *parts]))
+        return runs
 
     def _collate(self, planned: tf.Tensor) -> object:
-        columns = self._columns
+        columns, plan = self._columns, self.plan
 
         def collate(planned: np.ndarray) -> list[np.ndarray] | np.ndarray:
-            examples, batch = np.split(planned[1:], planned[:1])
+            examples, batch = np.split(planned[2:], [planned[0] * planned[1]])
             arrays = [column.collate(examples, batch) for column in columns]
+            arrays = [array.reshape(*planned[:2], *array.shape[1:]) for array in arrays]
             return arrays if len(arrays) > 1 else arrays[0]
 
+        # As in Keras, a size that never changes is static, which spares a graph much of its work.
+        rows, *others = set(map(len, plan.step(np.zeros(plan.global_batch_size))))
+        is_static = not (others or self.examples % plan.global_batch_size)
         dtypes = [tf.as_dtype(column.dtype) for column in columns]
         tensors = tf.numpy_function(collate, [planned], dtypes)
         for tensor, column in zip(tensors, columns):
-            tensor.set_shape([None, *column.shape])
+            tensor.set_shape([None, rows if is_static else None, *column.shape])
         return tf.nest.pack_sequence_as(self._structure, tensors)
 
 

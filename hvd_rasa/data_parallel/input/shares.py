@@ -153,6 +153,8 @@ def cut_or_filler(batch: object, start: tf.Tensor, length: tf.Tensor) -> Any:
 
 def with_a_row(batch: object) -> Any:
     """Gives an empty batch one row of zeros."""
+    if tf.get_static_value(count_rows(batch)):
+        return batch
     missing = 1 - tf.minimum(count_rows(batch), 1)  # A GPU would do a cast, and send it back.
 
     def of(tensor: Any) -> Any:

@@ -46,7 +46,7 @@ class Sums(NamedTuple):
     def mean(self, layout: Layout) -> Gradient:
         values: list[tf.Tensor | tf.IndexedSlices] = []
         for vector, bucket in zip(self.buckets, layout.buckets):
-            values += layout.split(vector / self.weight, bucket)
+            values += layout.split(vector * (1 / self.weight), bucket)
         for rows, place in zip(self.rows, layout.apart):
             values[place] = rows.times(1 / self.weight).as_slices(layout.variables[place])
         doubtful = [place for place in range(len(values)) if place not in self.certain]
