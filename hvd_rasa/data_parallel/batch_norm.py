@@ -44,10 +44,20 @@ def synchronise_batch_norm(model: keras.Model) -> bool:
 
 def whole_batch_moments(
     count: tf.Tensor, mean: tf.Tensor, spread: tf.Tensor
-) -> tuple[tf.Tensor, tf.Tensor]:
-    """A collective. All ranks' mean and variance. `spread` is the sum of squares about `mean`."""
-    add_up = _sum if size() > 1 else tf.identity
-    return _combined(add_up, tf.fill(mean.shape, count), mean, spread)[:2]
+) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    """A collective. All ranks' mean, variance and count. `spread` is the squares about `mean`."""
+    return _combined(_sum if size() > 1 else tf.identity, count[None], mean, spread)
+
+
+def whole_batch_gradient(mine: tf.Tensor) -> tf.Tensor:
+    """A collective. All ranks' gradient of something that they share, for this rank's loss.
+
+    The loss is the weighted sum of the ranks' losses, and the optimizer will multiply whatever
+    follows from this by the rank's weight.
+    """
+    weight = tf.cast(micro_batch_weight().for_backward_pass(), mine.dtype)
+    total = sum_over_ranks("in a batch norm's backward pass", tf.math.multiply_no_nan(mine, weight))
+    return tf.math.divide_no_nan(total, weight)
 
 
 def normalising_together(model: keras.layers.Layer) -> ContextManager[None]:
@@ -134,7 +144,7 @@ def _combined(
     dtype = mean.dtype
     count, mean, spread = (tf.cast(x, tf.float64) for x in (count, mean, spread))
     sums = tf.concat([count, count * mean, spread + count * tf.square(mean)], 0)
-    count, first, second = tf.split(add_up(sums), 3)
+    count, first, second = tf.split(add_up(sums), [x.shape[0] for x in (count, mean, mean)])
     mean = tf.math.divide_no_nan(first, count)
     variance = tf.maximum(tf.math.divide_no_nan(second, count) - tf.square(mean), 0)
     return tf.cast(mean, dtype), tf.cast(variance, dtype), tf.cast(count, dtype)
@@ -176,12 +186,7 @@ def _sum(mine: tf.Tensor) -> tf.Tensor:
     @tf.custom_gradient
     def summed(values: tf.Tensor) -> tuple[tf.Tensor, Callable[..., tf.Tensor]]:
         def backward(upstream: tf.Tensor) -> tf.Tensor:
-            # The loss is the weighted sum of the ranks' losses, and the optimizer will multiply
-            # whatever comes back here by this rank's weight.
-            weight = tf.cast(micro_batch_weight().for_backward_pass(), values.dtype)
-            part = tf.ensure_shape(tf.math.multiply_no_nan(upstream, weight), values.shape)
-            everyones = sum_over_ranks("in a batch norm's backward pass", part)
-            return tf.math.divide_no_nan(everyones, weight)
+            return whole_batch_gradient(tf.ensure_shape(upstream, values.shape))
 
         return world_backend().allreduce("in a batch norm's forward pass", values)[0], backward
 

@@ -84,7 +84,8 @@ class Layout:
                 arranged[place] = gradient
             elif gradient is not None:
                 dense = tf.cast(tf.convert_to_tensor(gradient), self.dtype)
-                dense = tf.ensure_shape(dense, variable.shape)
+                if dense.shape != variable.shape:
+                    dense = tf.ensure_shape(dense, variable.shape)
                 if arranged[place] is not None:
                     dense += tf.cast(tf.convert_to_tensor(arranged[place]), self.dtype)
                 arranged[place] = dense
@@ -92,7 +93,7 @@ class Layout:
 
     def join(self, arranged: Sequence[tf.Tensor | None], bucket: slice = _ALL) -> tf.Tensor:
         parts = [
-            tf.reshape(part, [length])
+            _shaped(part, [length])
             if length and part is not None
             else tf.zeros([length], self.dtype)
             for part, length in zip(arranged[bucket], self.lengths[bucket])
@@ -103,11 +104,14 @@ class Layout:
         """The variables that go apart get an empty vector."""
         parts = tf.split(vector, self.lengths[bucket])
         return [
-            part
-            if place in self.apart
-            else tf.cast(tf.reshape(part, v.shape), tf_variable(v).dtype)
+            part if place in self.apart else tf.cast(_shaped(part, v.shape), tf_variable(v).dtype)
             for part, (place, v) in zip(parts, list(enumerate(self.variables))[bucket])
         ]
+
+
+def _shaped(tensor: tf.Tensor, shape: Sequence[int]) -> tf.Tensor:
+    """Most variables are vectors, and a deep model's update takes seconds to trace."""
+    return tensor if tensor.shape == shape else tf.reshape(tensor, shape)
 
 
 def may_travel_as_rows(variable: tf.Variable, backend: Backend) -> bool:

@@ -24,7 +24,7 @@ def test_all_has_a_kernel_and_the_update_downloads_only_flags(here, monkeypatch,
     assert audit(program.function_for(inputs)).no_kernel == []
 
     gradients = [tf.TensorSpec(x.shape) for x in training.model.trainable_weights]
-    update = training.updater._add.get_concrete_function(
+    update = training.updater._add_micro_batch.get_concrete_function(
         gradients, tf.constant(1), tf.constant(True)
     )
     found = audit(update, on_host=[len(gradients)])

@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from hvd_rasa.data_parallel import randomness
-from hvd_rasa.data_parallel.batch_norm import whole_batch_moments
+from hvd_rasa.data_parallel.batch_norm import whole_batch_gradient, whole_batch_moments
 
 Backward = Callable[..., object]
 Pair = Sequence[tf.Tensor]  # A kernel and a bias, or a scale and a shift.
@@ -189,13 +189,35 @@ class FrameNorm:
         gamma, beta = map(tf.convert_to_tensor, (self._gamma, self._beta))
         if not self.is_by_batch:
             return gamma, beta
-        mean, variance = self._moving if mine is None else whole_batch_moments(*mine)
-        if mine is not None:
-            momentum = self._layer.momentum
-            for moving, new in zip(self._moving, (mean, variance)):
-                moving.assign(moving * momentum + new * (1 - momentum), read_value=False)
+        mean, variance = self._moving if mine is None else self._whole_batch(mine)[:2]
         scale = gamma * tf.math.rsqrt(variance + self._layer.epsilon)
         return scale, beta - mean * scale
+
+    def in_training(self, rows: tf.Tensor, counts: tf.Tensor) -> tf.Tensor:
+        """A collective. All of a batch norm, with its gradient in closed form."""
+
+        @tf.custom_gradient
+        def forward(x: tf.Tensor, gamma: tf.Tensor, beta: tf.Tensor) -> tuple[tf.Tensor, Backward]:
+            mean, variance, count = self._whole_batch(moments(tf.stop_gradient(x), counts))
+            inverse = tf.math.rsqrt(variance + self._layer.epsilon)
+            normal = tf.nn.bias_add(x, -mean) * inverse
+
+            def backward(upstream: tf.Tensor) -> list[tf.Tensor]:
+                of_weights = [tf.reduce_sum(each, 0) for each in (upstream * normal, upstream)]
+                total = whole_batch_gradient(tf.concat(of_weights, 0))
+                level = rescaled(normal, tf.split(tf.math.divide_no_nan(total, count), 2))
+                return [(upstream - level * counts) * (gamma * inverse), *of_weights]
+
+            return rescaled(normal, (gamma, beta)), backward
+
+        return forward(rows, *map(tf.convert_to_tensor, (self._gamma, self._beta)))
+
+    def _whole_batch(self, mine: Moments) -> Sequence[tf.Tensor]:
+        """All ranks' mean, variance and count. It updates the moving statistics."""
+        whole, momentum = whole_batch_moments(*mine), self._layer.momentum
+        for moving, new in zip(self._moving, whole):
+            moving.assign(moving * momentum + new * (1 - momentum), read_value=False)
+        return whole
 
     def apply(self, rows: tf.Tensor, weights: Pair) -> tf.Tensor:
         if self.is_by_batch:

@@ -19,6 +19,7 @@ from hvd_rasa.cluster.devices.allocator import return_freed_memory
 from hvd_rasa.cluster.job import current_job
 from hvd_rasa.cluster.ranks import world
 from hvd_rasa.cluster.report import stopwatch
+from hvd_rasa.compat.graphs import call_on_tensors
 from hvd_rasa.data_parallel import batch_norm
 from hvd_rasa.data_parallel.randomness import key_of
 from hvd_rasa.data_parallel.update.synchroniser import synchronisers_of
@@ -68,6 +69,7 @@ class SpeechUpdater:
         micro_batch_weight()
         ordering_counter()
         self._has_updated = False
+        self._traced: tf.types.experimental.ConcreteFunction | None = None
         with config_errors(project.flags.config_path, "learning_config.gwn_config"):
             self._weight_noise = WeightNoise(model, learning.gwn_config)
         self._statistics = [x.value for x in batch_norm.moving_statistics(model)]
@@ -100,7 +102,7 @@ class SpeechUpdater:
                     counts.append(clips)
                     means.append(tf.cast(outcome.loss, tf.float32))
                 if number + 1 < len(step):
-                    self._add(outcome.gradients, tf.constant(clips), tf.constant(False))
+                    self._add(outcome.gradients, clips, is_last=False)
             # One download serves all micro-batches, so that none waits for the one before it.
             mine = Loss(float(np.dot(tf.stack(means), np.array(counts, float))), sum(counts))
         with stopwatch.phase("waiting"):
@@ -108,7 +110,7 @@ class SpeechUpdater:
         self._is_skipped = not math.isfinite(loss.total)
         if not self._is_skipped:
             with stopwatch.phase("communication" if self._has_updated else phase):
-                self._add(outcome.gradients, tf.constant(clips), tf.constant(True))
+                self._add(outcome.gradients, clips, is_last=True)
         if self._is_skipped:
             self._write_statistics(statistics)
             self._skip(step)
@@ -139,8 +141,16 @@ class SpeechUpdater:
             losses = self.evaluation.run(batch).clip_losses
             yield from zip(map(int, micro_batch.clips), ~np.isfinite(losses))
 
+    def _add(self, gradients: Sequence[tf.Tensor | None], clips: int, is_last: bool) -> None:
+        """Checking a call's arguments would take a fifth of the time of a deep model's update."""
+        arguments = [gradients, tf.constant(clips), tf.constant(is_last)]
+        self._traced = self._traced or self._add_micro_batch.get_concrete_function(*arguments)
+        call_on_tensors(self._traced, [x for x in tf.nest.flatten(arguments) if x is not None])
+
     @tf.function(autograph=False)
-    def _add(self, gradients: Sequence[tf.Tensor], clips: tf.Tensor, is_last: tf.Tensor) -> None:
+    def _add_micro_batch(
+        self, gradients: Sequence[tf.Tensor | None], clips: tf.Tensor, is_last: tf.Tensor
+    ) -> None:
         with micro_batch_weight().of(clips):
             self._synchroniser.add_micro_batch(gradients, self._model.trainable_weights, is_last)
 

@@ -1,4 +1,4 @@
-"""Convolutions over time, in forms that are faster on a CPU.
+"""Convolutions over time and their batch norms, in forms that are faster on a CPU.
 
 A long one is a product of spectra, which takes a fraction of the arithmetic. Time is cut into
 overlapping tiles, and the transforms are small matrices, so autodiff finds the gradients.
@@ -6,12 +6,15 @@ overlapping tiles, and the transforms are small matrices, so autodiff finds the 
 
 from __future__ import annotations
 
+import functools
+from typing import Callable
+
 import keras
 import numpy as np
 import tensorflow as tf
 from tensorflow_asr.models.layers.convolution import Conv1D, SeparableConv1D
 
-from hvd_rasa.frameworks.asr.conformer.layers import depthwise
+from hvd_rasa.frameworks.asr.conformer.layers import FrameNorm, depthwise, swish
 from hvd_rasa.util.patching import Patch
 
 # With fewer of either, the transforms cost what the products save.
@@ -19,6 +22,12 @@ _FEWEST_TAPS, _FEWEST_CHANNELS = 9, 128
 
 
 def stand_in_for(layer: keras.Layer) -> Patch | None:
+    if type(layer) is keras.layers.BatchNormalization:
+        is_plain = layer.axis == -1 and len(layer.weights) == 4 and layer.compute_dtype == "float32"
+        is_shared = is_plain and layer.trainable and layer.synchronized
+        return Patch(layer, "call", functools.partial(_norm, layer)) if is_shared else None
+    if getattr(layer, "activation", None) is tf.nn.swish:  # Its gradient repeats the sigmoid.
+        return Patch(layer, "activation", lambda stock, inputs: swish(inputs))
     if type(layer) not in (Conv1D, SeparableConv1D) or not layer.use_bias:
         return None
     keeps_length = layer.strides == (1,) and layer._padding in ("causal", "same")
@@ -37,6 +46,21 @@ def stand_in_for(layer: keras.Layer) -> Patch | None:
         return layer.activation(tf.nn.bias_add(outputs, layer.bias.value))
 
     return Patch(layer, "call", call)
+
+
+def _norm(
+    layer: keras.layers.BatchNormalization,
+    stock: Callable[..., tf.Tensor],
+    inputs: tf.Tensor,
+    training: bool | None = None,
+    mask: tf.Tensor | None = None,
+) -> tf.Tensor:
+    if not training or inputs.shape.rank != 3:
+        return stock(inputs, training=training, mask=mask)
+    rows = tf.reshape(inputs, [-1, inputs.shape[-1]])
+    counted = tf.ones(tf.shape(inputs)[:2]) if mask is None else tf.cast(mask, tf.float32)
+    counts = tf.reshape(counted, [-1, 1])
+    return tf.reshape(FrameNorm(layer).in_training(rows, counts), tf.shape(inputs))
 
 
 def _is_long(layer: Conv1D) -> bool:
