@@ -23,8 +23,8 @@ from tensorflow.python.util import _pywrap_util_port
 
 from hvd_rasa.util.patching import Patch
 
-# Every random function of TensorFlow's ends in one of these modules.
-random_ops, stateless_random_ops = gen_random_ops, gen_stateless_random_ops_v2
+# Every random function of TensorFlow's that has a state ends in this module.
+random_ops = gen_random_ops
 # Keeps AutoGraph out of a function: ours say `tf.cond` where they mean it.
 unconverted = tf.autograph.experimental.do_not_convert
 _Function = TypeVar("_Function")

@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from hvd_rasa.compat import KERAS_3, keras
-from hvd_rasa.compat.graphs import random_ops, stateless_random_ops, unconverted
+from hvd_rasa.compat.graphs import random_ops, unconverted
 from hvd_rasa.kernels.draws import FIRST, GOLDEN, SECOND
 from hvd_rasa.util.patching import Patch, installed
 
@@ -54,32 +54,6 @@ def keyed_draws(next_seed: Callable[[], tf.Tensor], paused: Callable[[], bool]) 
             Patch(keras.random.SeedGenerator, "next", _unless(paused, lambda *_, **__: next_seed()))
         )
     return patches
-
-
-def constant_draws(paused: Callable[[], bool] = bool) -> list[Patch]:
-    """No dropout and no noise, for comparing the gradients of a batch and of its parts."""
-
-    def filled(value: float, stock: Draw, *args: object, **kwargs: object) -> tf.Tensor:
-        drawn = stock(*args, **kwargs)
-        return drawn if paused() else tf.fill(tf.shape(drawn), tf.cast(value, drawn.dtype))
-
-    def whole(shape: tf.Tensor, minval: tf.Tensor, maxval: tf.Tensor, **_: object) -> tf.Tensor:
-        steps = tf.range(tf.cast(tf.reduce_prod(shape), minval.dtype)) * 7919
-        return minval + tf.reshape(steps % tf.maximum(maxval - minval, 1), shape)
-
-    values = {
-        (random_ops, "random_uniform"): 0.999,
-        (random_ops, "random_standard_normal"): 0.0,
-        (random_ops, "truncated_normal"): 0.0,
-        (stateless_random_ops, "stateless_random_uniform_v2"): 0.999,
-        (stateless_random_ops, "stateless_random_normal_v2"): 0.0,
-        (stateless_random_ops, "stateless_truncated_normal_v2"): 0.0,
-    }
-    return [
-        *(Patch(*place, functools.partial(filled, value)) for place, value in values.items()),
-        Patch(random_ops, "random_uniform_int", _unless(paused, whole)),
-        Patch(keras.layers.Dropout, "call", lambda stock, layer, inputs, *_, **__: inputs * 1),
-    ]
 
 
 def _unless(paused: Callable[[], bool], draw: Draw) -> Draw:
