@@ -1,4 +1,7 @@
-"""Turns the data that users give a pipeline into batches of arrays. Only rank 0's count."""
+"""Turns the data that users give a pipeline into batches of arrays.
+
+Only rank 0's batches are used. With `shard`, all ranks read, and their shares are joined.
+"""
 
 from __future__ import annotations
 
@@ -77,17 +80,19 @@ class BatchSource:
         self.size = whole_number("batch_size", 32 if batch_size is None else batch_size, 1)
         self.shuffle, self._arrays, self._batches = shuffle, None, x
         self.steps: int | None = None
-        self._shares: tf.data.Dataset = in_shares(x, None)[0] if sharding_of(x) else None
+        is_list_of_batches = isinstance(x, list) and x and isinstance(x[0], tuple)
+        kinds = (np.ndarray, tf.Tensor, list, tuple, dict)
+        is_arrays = y is not None or (isinstance(x, kinds) and not is_list_of_batches)
+        if x is not None and weights is not None and not is_arrays:
+            raise HvdRasaError("sample_weight goes with arrays. Give batches of (x, y, weights).")
+        self._shares: Any = in_shares(x, None)[0] if sharding_of(x) and not is_arrays else None
         if self._shares is not None:
             self.steps = count if (count := int(self._shares.cardinality())) >= 0 else None
             return
         if world().rank:
             self._batches = ()
             return
-        is_list_of_batches = isinstance(x, list) and x and isinstance(x[0], tuple)
-        if y is not None or (
-            not is_list_of_batches and isinstance(x, (np.ndarray, tf.Tensor, list, tuple, dict))
-        ):
+        if is_arrays:
             self._arrays = as_arrays(x, y, weights)
             self._rows = len(tf.nest.flatten(self._arrays)[0])
             self.steps = -(-self._rows // self.size)

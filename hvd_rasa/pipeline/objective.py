@@ -22,7 +22,7 @@ from hvd_rasa.compat.fitting import (
     watching_reductions,
 )
 from hvd_rasa.compat.graphs import passing_on
-from hvd_rasa.compat.layers import reattached, with_attachments
+from hvd_rasa.compat.layers import reattached, variable_key, with_attachments
 from hvd_rasa.data_parallel.separability import MEANS, Analysis, Kind, is_stock_function
 from hvd_rasa.errors import HvdRasaError, invalid
 from hvd_rasa.pipeline.engine.stage import AnyShape, Tensors, convert_each, is_floating
@@ -93,8 +93,11 @@ class Objective:
 
     def of_whole_batch(
         self, targets: Tensors, tensors: Tensors, scale: float
-    ) -> tuple[list[float], Tensors]:
-        """Each loss with a count of 1, and the slopes of `scale` times their weighted sum."""
+    ) -> tuple[list[float], Tensors, dict[str, tf.Tensor]]:
+        """Each loss with a count of 1, and the slopes of `scale` times their weighted sum.
+
+        Those are for each of `tensors`, and by its key for each variable that a loss reads itself.
+        """
         if self.adds_up is None:
             self.adds_up = all(
                 term.is_mean(*given) for term, *given in self._each(targets, tensors)
@@ -104,8 +107,12 @@ class Objective:
             tape.watch(sources)
             losses = [term.value(*given) for term, *given in self._each(targets, tensors)]
             total = scale * sum(w * tf.reduce_sum(x) for w, x in zip(self._weights, losses))
-        slopes = convert_each(lambda x: tf.cast(x, tf.float32), tape.gradient(total, sources))
-        return [x for loss in losses for x in (float(tf.reduce_mean(loss)), 1)], slopes
+        keys = list(map(variable_key, tape.watched_variables()))
+        found = tape.gradient(total, [*sources, *tape.watched_variables()])
+        slopes = convert_each(lambda x: tf.cast(tf.convert_to_tensor(x), tf.float32), found)
+        own = {key: x for key, x in zip(keys, slopes[len(sources) :]) if x is not None}
+        terms = [x for loss in losses for x in (float(tf.reduce_mean(loss)), 1)]
+        return terms, slopes[: len(sources)], own
 
     def expect(self, terms: Sequence[float], rows: int) -> None:
         """Several losses are divided by the rows, so each must make up for its own count."""
@@ -161,7 +168,7 @@ class _Term:
         return mean * count, count
 
     def is_mean(self, y: tf.Tensor, output: tf.Tensor, weights: tf.Tensor | None) -> bool:
-        """One number for a batch is none, since sample weights would multiply it whole."""
+        """A loss that is one number does not count, since sample weights multiply it whole."""
         reductions: list[LossValues] = []
 
         def loss(given: list[Any]) -> list[tf.Tensor]:

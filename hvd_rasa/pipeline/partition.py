@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 import random
 from dataclasses import dataclass
-from typing import Iterable, Optional, Sequence
+from typing import Container, Iterable, Optional, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -22,6 +22,7 @@ from hvd_rasa.compat.layers import (
     reattached,
     tf_variable,
     variable_key,
+    variable_name,
     weights_of,
     with_attachments,
 )
@@ -203,6 +204,15 @@ class Span:
         self([samples[n] for n in self.inputs], True)  # Some layers add a loss only in training.
         for variable, value in zip(self.state, before):
             variable.assign(value)
+
+    def require_own(self, read: Container[str]) -> None:
+        """For the last stage, with the keys of the variables that the losses read themselves."""
+        for name, weight in named_weights(self._graph.holders).items():
+            if variable_key(weight) in read and name not in self.weights:
+                raise HvdRasaError(
+                    f"The loss reads {variable_name(weight)}, which is not on the last stage. Give "
+                    "its layer a regulariser, or add that term with add_loss."
+                )
 
     def require_separable(self, samples: Values) -> None:
         """After `build`: refuses a stage that is proven to differ on the parts of a batch."""

@@ -32,7 +32,7 @@ from hvd_rasa.snapshots.store import Archive, write_archive
 
 
 class Runner:
-    """All methods are collectives, and batches are read only on rank 0."""
+    """All methods are collectives, and only rank 0's batches are used."""
 
     def __init__(self, graph: Graph, grid: Grid, options: PipelineOptions) -> None:
         self.graph, self.grid, self._options = graph, grid, options
@@ -94,9 +94,12 @@ class Runner:
         factor = loss_weight = self.scale.factor(share.rows)
         if not self.objective.adds_up:
             dry_run = functools.partial(engine.dry_run, step=self.steps)
-            whole, with_slopes = self._on_whole_batch(share, dry_run, factor * share.rows)
+            whole, with_slopes, of_weights = self._on_whole_batch(
+                share, dry_run, factor * share.rows
+            )
         if whole and not self.objective.adds_up:
             engine.stage.require_repeatable()
+            self.updater.add_gradients(of_weights)
             share, loss_weight, weight = with_slopes, 1.0, whole.weight
         else:
             whole, weight = None, self._expected_weight(share)
@@ -123,7 +126,7 @@ class Runner:
             if self.objective.adds_up:
                 totals = infer(share, observe)
             else:
-                totals, _ = self._on_whole_batch(share, infer, 1.0, observe)
+                totals = self._on_whole_batch(share, infer, 1.0, observe)[0]
             penalty = float(self.partition.span.penalty()) / self.grid.replicas
             self._record_loss(share, totals, penalty)
         return self.metrics.logs()
@@ -192,8 +195,11 @@ class Runner:
         forward: Callable[..., Totals],
         scale: float,
         observe: Observer | None = None,
-    ) -> tuple[Totals, StageInputs]:
-        """The totals of the whole batch's losses, and the share with `scale` times their slopes."""
+    ) -> tuple[Totals, StageInputs, dict[str, tf.Tensor]]:
+        """The totals of the whole batch's losses, and the share with `scale` times their slopes.
+
+        Last come the slopes for the weights that a loss reads itself.
+        """
         grid, objective, count = self.grid, self.objective, len(self.graph.outputs)
         seen: list[Tensors] = []
 
@@ -211,14 +217,17 @@ class Runner:
                 observe(targets, tensors)
 
         slopes: Tensors = [None] * 3 * count
+        of_weights: dict[str, tf.Tensor] = {}
         totals, terms = forward(with_slopes(slopes), observe=keep), None
         if grid.is_last:
             whole = whole_batch(sum(grid.peers.allgather("gathering outputs", seen), []))
-            terms, slopes = objective.of_whole_batch(whole[: 2 * count], whole[2 * count :], scale)
+            targets, tensors = whole[: 2 * count], whole[2 * count :]
+            terms, slopes, of_weights = objective.of_whole_batch(targets, tensors, scale)
+            self.partition.span.require_own(of_weights)
         mine, last = (terms, objective.adds_up), world().size - 1
         terms, objective.adds_up = world().broadcast("sharing the losses", mine, last)
         loss = objective.logs(terms)["loss"] * share.rows
-        return Totals(loss, share.rows, totals.aux_loss, terms), with_slopes(slopes)
+        return Totals(loss, share.rows, totals.aux_loss, terms), with_slopes(slopes), of_weights
 
     def _expected_weight(self, share: StageInputs) -> float:
         """What the gradients' sums will be divided by, if something needs that beforehand.

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import itertools
 import math
-from typing import Sequence
+from typing import Mapping, Sequence
 
 import tensorflow as tf
 
 from hvd_rasa.cluster.collectives.group import Lockstep
 from hvd_rasa.cluster.ranks import world
 from hvd_rasa.compat import keras
+from hvd_rasa.compat.layers import variable_key
 from hvd_rasa.compat.optimizers import (
     OVERFLOW_IS_A_STEP,
     build_naming_slots,
@@ -79,6 +80,13 @@ class StageUpdater:
         self._guard.end_training()
         if self._variables:  # With `use_ema`, this gives them their averages.
             self.optimizer.finalize_variable_values(self._variables)
+
+    def add_gradients(self, by_key: Mapping[str, tf.Tensor]) -> None:
+        """Adds to the sums those that every replica has found for the whole batch."""
+        for index, total in enumerate(self._stage.sums):
+            if (gradient := by_key.get(variable_key(self._variables[index]))) is not None:
+                total.assign_add(tf.cast(gradient / self.replicas, total.dtype))
+                self._stage.used[index] = True
 
     def add_penalty(self, weight: float) -> float:
         """Adds the regularisers' gradient to the sums. Returns this rank's share of their loss."""

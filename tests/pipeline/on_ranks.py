@@ -11,6 +11,7 @@ from examples.pipeline.transformer import transformer
 from hvd_rasa import callbacks
 from hvd_rasa.batching.plan import shuffled
 from hvd_rasa.cluster.ranks import world
+from hvd_rasa.compat.layers import variable_key
 from hvd_rasa.pipeline.engine.grid import Grid, Links
 from tests.pipeline import models
 from tests.pipeline.models import LOSS, Interrupt, Interruption, plain_updates, sgd
@@ -155,6 +156,30 @@ def test_any_loss_of_fit(losses, adds_up):
         model.compile(run_eagerly=True, **options)
     expected = on_rank_0(lambda: model.test_on_batch(*batch, return_dict=True))
     assert pipeline.evaluate([batch]) == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_loss_that_gathers_rows_and_reads_a_weight():
+    x = np.random.default_rng(0).normal(size=(7, 3)).astype("f")
+
+    def make():
+        dense = [keras.layers.Dense(3), keras.layers.Dense(3)]
+
+        def loss(y, outputs):
+            first, second = (tf.gather(outputs, rows) for rows in ([0, 1, 1], [6, 2, 4]))
+            return tf.reduce_mean((first - second) ** 2) + tf.nn.l2_loss(dense[1].kernel)
+
+        return models.seeded(keras.Sequential([keras.Input([3]), *dense])), loss
+
+    plain, loss = make()
+    weights, _ = plain_updates(plain, sgd(), [(x, x)] * 2, loss=loss)
+    model, loss = make()
+    pipeline = hvd_rasa.Pipeline(model, 2, stages=2)
+    pipeline.compile(sgd(), loss)
+    pipeline.fit([(x, x)] * 2, verbose=False)
+    assert_gathers(pipeline, weights)
+    if hvd_rasa.rank() % 2:
+        with pytest.raises(hvd_rasa.HvdRasaError, match="kernel.*not on the last stage"):
+            pipeline._runner.partition.span.require_own([variable_key(model.weights[0])])
 
 
 @pytest.mark.parametrize("is_counted", [True, False], ids=["arrays", "stream"])

@@ -10,6 +10,7 @@ from tests.ranks import mpirun, run_tests
 pytestmark = pytest.mark.slow
 TEN_UPDATES = "on_ranks.py::test_ten_updates_are_those_of_plain_keras"
 ON_BOTH = [
+    "on_ranks.py::test_a_loss_that_gathers_rows_and_reads_a_weight",
     "on_ranks.py::test_tensors_of_any_type_and_size_arrive_in_order",
     "on_ranks.py::test_tuples_integers_weights_and_added_losses",
     "on_ranks.py::test_fit_with_callbacks_then_evaluate_and_predict",

@@ -252,6 +252,8 @@ def test_a_model_with_its_own_step_and_a_bad_class_weight_are_refused():
     pipeline.compile("sgd", LOSS)
     with pytest.raises(hvd_rasa.HvdRasaError, match=r"class_weight\[1\]=-1 is not valid"):
         pipeline.fit(X, Y, class_weight={1: -1})
+    with pytest.raises(hvd_rasa.HvdRasaError, match="sample_weight goes with arrays"):
+        pipeline.fit([(X, Y)], sample_weight=X[:, 0])
 
 
 def test_a_fit_ends_with_the_averages_and_a_metric_sees_whole_batches():

@@ -47,7 +47,7 @@ class Arrays(Source):
         return [column.fingerprint(self.examples) for column in self._columns]
 
     def batches(self, epoch: tf.Tensor) -> tf.data.Dataset:
-        return parts_dataset(self._planned, epoch).map(unconverted(self._collate)).unbatch()
+        return parts_dataset(self._planned, epoch).flat_map(unconverted(self._collate))
 
     def places(self, rows: int) -> list[np.ndarray]:
         return places_in(self.plan, self._lengths)
@@ -70,7 +70,7 @@ class Arrays(Source):
                 runs.append(np.concatenate([[len(parts), size], *parts]))
         return runs
 
-    def _collate(self, planned: tf.Tensor) -> object:
+    def _collate(self, planned: tf.Tensor) -> tf.data.Dataset:
         columns, plan = self._columns, self.plan
 
         def collate(planned: np.ndarray) -> list[np.ndarray] | np.ndarray:
@@ -86,7 +86,8 @@ class Arrays(Source):
         tensors = tf.numpy_function(collate, [planned], dtypes)
         for tensor, column in zip(tensors, columns):
             tensor.set_shape([None, rows if is_static else None, *column.shape])
-        return tf.nest.pack_sequence_as(self._structure, tensors)
+        run = tf.nest.pack_sequence_as(self._structure, tensors)
+        return tf.data.Dataset.from_tensor_slices(run)
 
 
 def _as_columns(data: Any, examples: int | None) -> object:

@@ -46,7 +46,7 @@ class Product(NamedTuple):
 
 
 class SharedGradient(NamedTuple):
-    """What a step has added to `SharedAdam.gradients`, and this."""
+    """The tables' part of a step's gradient. The dense part is in `SharedAdam.gradients`."""
 
     products: Sequence[Product]
     published: np.ndarray  # It holds every `dy`.

@@ -102,6 +102,7 @@ class Synchroniser:
         self.replicas = self._ranks.size
         self.guard = IfFinite(self._apply, lambda: self.optimizer.iterations, self._ranks.rank == 0)
         self._sharded: ShardedAdam | None = None
+        self._own_reduce: Callable[[Any], Reduced] | None = None
         self._drift, self._rate = DriftGuard(self._ranks, _DRIFT_REMEDY), SharedRate(self._ranks)
         with tf.init_scope():
             self.stop_requested = tf.Variable(False, trainable=False)
@@ -194,11 +195,15 @@ class Synchroniser:
             else:
                 apply_update(optimizer, gradient)
 
-    def apply_summed(self, gradient: tf.Tensor | Packed) -> None:
+    def apply_summed(self, gradient: Any) -> None:
         """Updates at once, for a caller that accumulates by itself. A collective.
 
-        A tensor is in the order of `Layout.join`, and its plain sum over ranks is the mean.
+        After `use_links`, it takes what the caller's own `reduce` does. Otherwise it takes a
+        `Packed` or a tensor in the order of `Layout.join`, whose plain sum over ranks is the mean.
         """
+        if self._own_reduce:
+            self.guard(self._own_reduce(gradient))
+            return
         compiled = self.compiled_update
         self._check_drift()
         if isinstance(gradient, Packed):
@@ -214,8 +219,7 @@ class Synchroniser:
         updates: Callable[[], int],
     ) -> None:
         """For an engine whose weights are in no variables. `apply_summed` then runs these."""
-        self.guard = IfFinite(apply, updates, self.guard.shown)
-        vars(self)["apply_summed"] = lambda gradient: self.guard(reduce(gradient))
+        self._own_reduce, self.guard = reduce, IfFinite(apply, updates, self.guard.shown)
 
     @functools.cached_property
     def compiled_update(self) -> tf.types.experimental.GenericFunction:
@@ -371,7 +375,7 @@ class SharedRate:
         )
 
     def take(self, optimizer: keras.optimizers.Optimizer, offers: tf.Tensor) -> None:
-        """Where several ranks have a new rate, the lowest of them has its way."""
+        """Where several ranks have a new rate, that of the lowest-numbered rank holds."""
         if (rate := self._variable(optimizer)) is not None:
             first = tf.gather(offers, tf.argmax(tf.cast(offers >= 0, tf.float32)))
             rate.assign(tf.where(first >= 0, tf.cast(first, rate.dtype), rate))

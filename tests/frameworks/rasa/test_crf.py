@@ -68,11 +68,13 @@ def test_best_tags_and_their_confidences(spread):
     """With the wider spread, some confidences are exactly 1."""
     lengths = np.array([7, 1, 2, 4])
     logits, _, mask, transitions = problem(lengths, spread, count=21)
-    tags, confidences, _ = (x.numpy() for x in crf_decode(logits, transitions, lengths))
+    tags = crf_decode(logits, transitions, lengths)[0].numpy()
+    # Stock predicts for one message at a time.
+    singly = [crf_decode(x[None, :n], transitions, [n])[1][0] for x, n in zip(logits, lengths)]
     np.testing.assert_equal(
         device_crf.best_tags(logits, mask, transitions).numpy(), tags * mask.numpy()
     )
     found, scores = crf.best_tags(logits.numpy()[mask], lengths, transitions.numpy())
     np.testing.assert_equal(found, tags[mask])
     ours = prediction.confidences(scores, found, lengths, transitions.numpy())
-    np.testing.assert_allclose(ours, confidences[mask], rtol=1e-5)
+    np.testing.assert_allclose(ours, np.concatenate(singly), rtol=1e-5)

@@ -33,7 +33,7 @@ from hvd_rasa.data_parallel.user_code import is_users
 from hvd_rasa.frameworks.rasa.data.dataset import Dataset
 from hvd_rasa.frameworks.rasa.engines.device_crf import Tagging, best_tags
 from hvd_rasa.frameworks.rasa.engines.device_ops import MATHS
-from hvd_rasa.frameworks.rasa.engines.figures import Sums, add_to, count_tags
+from hvd_rasa.frameworks.rasa.engines.figures import FigureSums, add_to, count_tags
 from hvd_rasa.frameworks.rasa.engines.own_model import OwnModel
 from hvd_rasa.frameworks.rasa.engines.program import Call, Program, Traced
 from hvd_rasa.frameworks.rasa.engines.written_model import WrittenModel
@@ -115,11 +115,11 @@ class DeviceEngine:
                 self._decoder(name, tagging.logits.shape[-1])(*tagging)
         return traced._replace(gradient=total)
 
-    def take_sums(self) -> Sums:
+    def take_sums(self) -> FigureSums:
         """This rank's part of the figures since the last call."""
         self._run_waiting()
         self._guard.report()
-        sums: Sums = {"t_loss": np.array([float(self._penalty) / self._ranks.size, 0])}
+        sums: FigureSums = {"t_loss": np.array([float(self._penalty) / self._ranks.size, 0])}
         add_to(sums, {name: counts.numpy() for name, counts in self._tags.items()})
         for variable in (self._penalty, *self._tags.values()):
             variable.assign(tf.zeros_like(variable))

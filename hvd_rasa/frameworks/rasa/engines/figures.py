@@ -13,12 +13,12 @@ from hvd_rasa.frameworks.rasa.models.losses import Figures
 from hvd_rasa.frameworks.rasa.models.ops import Array
 
 # By name, a sum and what it is divided by. For a user's own metric, the values of its variables.
-Sums = Dict[str, np.ndarray]
+FigureSums = Dict[str, np.ndarray]
 # Viterbi decoding is needed only for the logged F1, so it runs once in this many training steps.
 DECODE_EVERY = 16
 
 
-def add_to(sums: Sums, more: Mapping[str, Any]) -> None:
+def add_to(sums: FigureSums, more: Mapping[str, Any]) -> None:
     for name, numbers in more.items():
         sums[name] = sums.get(name, 0) + np.array(numbers, float)
 
@@ -31,7 +31,7 @@ def count_tags(xp: Any, name: str, true: Array, found: Array) -> Figures:
     return {f"{name[0]}_f1": (2 * right, counts[0] + counts[1])}
 
 
-def logs_of(model: RasaModel, sums: Sums) -> dict[str, float]:
+def logs_of(model: RasaModel, sums: FigureSums) -> dict[str, float]:
     """What stock's `train_step` would return. If every step was skipped, there is no figure."""
     logs, of_nothing = {}, 0.0 if sums.get("t_loss", (0, 0))[1] else math.nan
     for metric in (x for x in model.metrics if x.name in model.metrics_to_log):
@@ -52,9 +52,9 @@ def logs_of(model: RasaModel, sums: Sums) -> dict[str, float]:
     return logs
 
 
-def from_snapshot(model: RasaModel, by_rank: Sequence[Any], steps: int) -> Sums:
+def from_snapshot(model: RasaModel, by_rank: Sequence[Any], steps: int) -> FigureSums:
     """Up to e2e8376, a snapshot held each rank's Keras metrics, counts of tags, and loss."""
-    sums: Sums = {"t_loss": np.array([0.0, steps])}
+    sums: FigureSums = {"t_loss": np.array([0.0, steps])}
     for states, counts, loss in by_rank:
         values = iter(states)
         found = {

@@ -6,7 +6,7 @@ Each thread of each rank is a worker, and the workers of a node share all that f
    the resulting embeddings and likelihoods into their slots of the whole batch.
 2. The node's ranks divide the loss, which looks across examples, and publish its slopes.
 3. A worker sends the slopes of its own rows back through the model. If its share had to be cut
-   into micro-batches, it first encodes each again, since only one's activations are kept.
+   into micro-batches, it encodes all but the last again, since it kept only one's activations.
 4. The `DistributedOptimizer` adds up the gradients, and each worker updates its part of the
    weights.
 """
@@ -40,7 +40,7 @@ from hvd_rasa.data_parallel.update.shared_adam import (
 )
 from hvd_rasa.data_parallel.update.synchroniser import synchroniser_of
 from hvd_rasa.frameworks.rasa.data.dataset import Dataset
-from hvd_rasa.frameworks.rasa.engines.figures import Sums, add_to, count_tags
+from hvd_rasa.frameworks.rasa.engines.figures import FigureSums, add_to, count_tags
 from hvd_rasa.frameworks.rasa.engines.native_ops import (
     NativeLossOps,
     NativeOps,
@@ -149,13 +149,13 @@ class NativeEngine:
             worker: {x: adam.gradients[worker, span] for x, span in layout.spans.items()}
             for worker in workers.own
         }
-        self._sums: Sums = {}
+        self._sums: FigureSums = {}
         self._validations = 0
 
     def step(self, data: Dataset, step: Step, decodes: bool, rate_scale: float) -> None:
         """A collective. Outside of training it only counts the figures."""
         workers, model = self._workers, self._model
-        sums: Sums = {}
+        sums: FigureSums = {}
         with stopwatch.phase("input"):
             lengths, first = data.lengths[step.examples], self._group.rank * workers.threads
             plans = {
@@ -179,7 +179,7 @@ class NativeEngine:
             self._adam.add_up("gathering embeddings", room.rows)
             for *_, counts in kept:
                 add_to(sums, counts)
-            self._descend(terms, room, sums)
+            self._publish_slopes(terms, room, sums)
             if step.training:
                 workers.barrier()
                 results = dict(zip(workers.own, kept))
@@ -197,7 +197,7 @@ class NativeEngine:
         self._validations += not step.training
         add_to(self._sums, sums)
 
-    def take_sums(self) -> Sums:
+    def take_sums(self) -> FigureSums:
         """A collective. This rank's part of the figures since the last call."""
         with stopwatch.phase("compute"):
             penalty = self._adam.finish()
@@ -266,8 +266,8 @@ class NativeEngine:
 
     def _encode(
         self, worker: int, step: Step, batches: Sequence[Batch], room: _Room, decodes: bool
-    ) -> tuple[NativeOps, Encoded, Sums]:
-        counts: Sums = {}
+    ) -> tuple[NativeOps, Encoded, FigureSums]:
+        counts: FigureSums = {}
         for batch in batches:
             is_kept = step.training and batch is batches[-1]
             ops, encoded = self._forward(worker, step, batch, room if is_kept else None)
@@ -278,7 +278,7 @@ class NativeEngine:
                 add_to(counts, count_tags(np, name, tags, decode()[0]))
         return ops, encoded, counts
 
-    def _descend(self, terms: dict[str, Term], room: _Room, sums: Sums) -> None:
+    def _publish_slopes(self, terms: dict[str, Term], room: _Room, sums: FigureSums) -> None:
         rank, total = self._workers.rank, 0.0
         for votes, (name, term) in zip(room.votes.T, terms.items()):
 

@@ -157,6 +157,10 @@ def confidences(
             following = tags[rows + 1] if back == 2 else found[rows + 1].astype(np.int64)
             ways += transitions[:, following].T
         found[rows] = tf.nn.softmax(ways).numpy().max(axis=1)
+        # On some processors, a row is rounded by its place among all tags' rows.
+        for at in np.flatnonzero(found[rows] > 1 - 1e-6) if back > 1 else ():
+            shares = tf.raw_ops.Softmax(logits=scores[rows[at]] + transitions.T)
+            found[rows[at]] = shares.numpy()[following[at]].max()
     return found
 
 

@@ -17,7 +17,7 @@ from hvd_rasa.compat.graphs import call_on_tensors, trace_once
 from hvd_rasa.data_parallel.randomness import unkeyed_draws
 from hvd_rasa.frameworks.rasa.engines.device_crf import Tagging
 from hvd_rasa.frameworks.rasa.engines.device_ops import Size, add_up, size_of, take
-from hvd_rasa.frameworks.rasa.engines.figures import Sums
+from hvd_rasa.frameworks.rasa.engines.figures import FigureSums
 from hvd_rasa.pipeline.engine.passes import Cutter, Subgraph, ancestors, descendants
 
 Values = Dict[str, tf.Tensor]  # By the name that each has in the traced graph.
@@ -125,7 +125,7 @@ class Program:
         values = {**values, **self._second({**values, self._summed: summed})}
         return tf.nest.map_structure(lambda x: values[x.name], self._results)
 
-    def take_sums(self) -> Sums:
+    def take_sums(self) -> FigureSums:
         """The figures since the last call, which have been added up on the device."""
         numbers = np.split(self.sums.numpy(), np.cumsum(list(self._sizes.values())))
         self.sums.assign(tf.zeros_like(self.sums))

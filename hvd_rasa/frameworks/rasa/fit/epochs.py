@@ -19,7 +19,7 @@ from hvd_rasa.compat.fitting import count_step
 from hvd_rasa.data_parallel.agreement.comparison import DriftGuard
 from hvd_rasa.frameworks.rasa.data.dataset import Dataset
 from hvd_rasa.frameworks.rasa.engines.device import DeviceEngine
-from hvd_rasa.frameworks.rasa.engines.figures import DECODE_EVERY, Sums, add_to, logs_of
+from hvd_rasa.frameworks.rasa.engines.figures import DECODE_EVERY, FigureSums, add_to, logs_of
 from hvd_rasa.frameworks.rasa.fit import resume, snapshot_service
 from hvd_rasa.frameworks.rasa.fit.probe import untrained_variables
 from hvd_rasa.frameworks.rasa.fit.task import Callbacks, Task
@@ -35,7 +35,7 @@ class Engine(Protocol):
 
     def step(self, data: Dataset, step: Step, decodes: bool, rate_scale: float) -> None: ...
 
-    def take_sums(self) -> Sums: ...
+    def take_sums(self) -> FigureSums: ...
 
     def write_back(self) -> None:
         """Leaves the weights and Adam's state in the Keras model."""
@@ -121,7 +121,7 @@ class _Trainer:
         self._copied = list(untrained_variables(engine.model).values()) if is_watched else []  # type: ignore[attr-defined]
         self._drift = DriftGuard(ranks, f"{task.name} may change variables only in a callback.")
         self._is_written_back = False
-        self._sums: Sums = {}
+        self._sums: FigureSums = {}
         # The random keys are made from these two counts.
         self._steps, self._validations = task.adam.updates if task.adam else 0, 0
 

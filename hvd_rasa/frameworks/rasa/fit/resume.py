@@ -17,7 +17,7 @@ from hvd_rasa.compat.layers import layers_of
 from hvd_rasa.compat.optimizers import build_optimizer, rate_variable
 from hvd_rasa.data_parallel.agreement.changes import assign_by_name, loose_variables, values_of
 from hvd_rasa.data_parallel.user_code import describe_code, is_users
-from hvd_rasa.frameworks.rasa.engines.figures import Sums, from_snapshot
+from hvd_rasa.frameworks.rasa.engines.figures import FigureSums, from_snapshot
 from hvd_rasa.frameworks.rasa.engines.weights import Weights
 from hvd_rasa.frameworks.rasa.fit import snapshot_service
 from hvd_rasa.frameworks.rasa.fit.task import Callbacks, Fit, Task
@@ -78,7 +78,7 @@ def snapshot_of(
     return metadata, arrays
 
 
-def sums_in(snapshot: Snapshot, model: RasaModel) -> Sums:
+def sums_in(snapshot: Snapshot, model: RasaModel) -> FigureSums:
     """The figures of the epoch so far."""
     metadata = snapshot.metadata
     if "sums" in metadata:
