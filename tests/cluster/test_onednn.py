@@ -26,11 +26,11 @@ CASES = [
     (layers.Conv1DTranspose(8, 70, 3), (12, 8)),
     (layers.Conv2D(16, 14, padding="same"), (40, 40, 16)),
     (layers.Conv2D(16, (41, 11), padding="same"), (60, 30, 16)),
-    (layers.Conv2D(16, 9, padding="same"), (40, 40, 16)),
+    (layers.Conv2D(16, 9), (36, 36, 64)),
     # These are left as they are: two that are just within the limit, and a tall one.
     (layers.Conv1D(16, 28, padding="same"), (4000, 16)),
     (layers.DepthwiseConv2D((7, 31), padding="same"), (64, 64, 8)),
-    (layers.Conv2D(16, (41, 7), padding="same"), (60, 30, 16)),
+    (layers.Conv2D(16, (41, 5), padding="same"), (60, 30, 16)),
 ]
 
 

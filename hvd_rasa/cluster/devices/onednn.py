@@ -1,6 +1,6 @@
 """Keeps a CPU's convolutions off oneDNN's reference kernels, which are a hundred times slower.
 
-oneDNN's generated code takes only narrow filters. For a wide one it builds a matrix of an image's
+oneDNN's generated code takes only narrow filters. For any other it builds a matrix of an image's
 patches, but only within a memory limit that grows with the batch. A rank has a small batch, so it
 meets the reference kernel where one process would not. A filter that might exceed the limit is
 therefore applied in narrow strips, whose gradients are narrow too.
@@ -21,7 +21,7 @@ from hvd_rasa.compat.graphs import inside_xla, is_tracing_for_export, uses_onedn
 from hvd_rasa.util.patching import Patch, install
 
 _WIDEST = 13  # With AVX2. AVX-512 takes one more.
-_WIDEST_PADDED = 7  # With AVX2, a wider one must be given an input that is padded already.
+_LARGEST_PATCH = 3900  # In values. With AVX2, TensorFlow 2.19 has no generated forward pass.
 _LIMIT = 14  # oneDNN lets the patches take 15 times the memory of the inputs and outputs.
 # Each convolution, and its transpose.
 _OPERATIONS = {
@@ -49,22 +49,25 @@ def _narrowed(instead: Operation, stock: Operation, *arguments: Any, **options: 
     shape = tf.TensorShape(getattr(given["filter"], "shape", None))
     is_channels_last = tf.compat.as_str(given.get("data_format") or "NHWC").endswith("C")
     may_change = is_channels_last and not (inside_xla() or is_tracing_for_export())
-    widest = _WIDEST if tf.compat.as_str(given["padding"]) == "VALID" else _WIDEST_PADDED
-    if may_change and _is_at_risk(shape, given["strides"], widest, "depthwise" in stock.__name__):
+    if may_change and _is_at_risk(shape, given["strides"], "depthwise" in stock.__name__):
         return instead(stock, **{**given, "name": None})
     return stock(*arguments, **options)
 
 
-def _is_at_risk(
-    shape: tf.TensorShape, strides: Sequence[int], widest: int, is_depthwise: bool
-) -> bool:
+def _is_at_risk(shape: tf.TensorShape, strides: Sequence[int], is_depthwise: bool) -> bool:
     """Compares the numbers that each place of the output adds, for a batch of one."""
     if not shape.is_fully_defined():
         return False
     *taps, channels, filters = shape
     patch = math.prod(taps) * (1 if is_depthwise else channels)
     tensors = math.prod(strides) * channels + filters * (channels if is_depthwise else 1)
-    return taps[-1] > widest and patch > _LIMIT * tensors
+    return taps[-1] > _widest(shape, is_depthwise) and patch > _LIMIT * tensors
+
+
+def _widest(shape: tf.TensorShape, is_depthwise: bool) -> int:
+    """The columns of a strip of this filter."""
+    column = math.prod(shape[:-3]) * (1 if is_depthwise else shape[-2])
+    return min(_WIDEST, max(_LARGEST_PATCH // column, 1))
 
 
 def _in_strips(
@@ -81,7 +84,7 @@ def _in_strips(
         excess = tf.maximum(excess, 0) if tf.is_tensor(excess) else max(excess, 0)
         margins[axis] = [excess // 2, excess - excess // 2]
     padded, width, step = tf.pad(input, margins), taps[-1], dilations[-2]
-    count = -(-width // _WIDEST)
+    count = -(-width // _widest(filter.shape, "depthwise" in stock.__name__))
     cuts = [width * number // count for number in range(count + 1)]
     windows = (
         padded[..., a * step : (b - width) * step or None, :] for a, b in zip(cuts, cuts[1:])
