@@ -190,14 +190,15 @@ def test_a_snapshot_is_not_resumed_after_a_change_to_the_config(tmp_path):
 
 
 @pytest.mark.thorough
-def test_a_model_loads_with_stocks_weights_and_moments(project):
+def test_a_model_loads_with_stocks_weights(project):
+    """Adam's moments are read only for fine-tuning."""
+
     def loaded(patches):
         found = {}
 
         def note(stock, kind, *arguments, **options):
             model = stock(kind, *arguments, **options)
-            variables = [*model.variables, *model.optimizer.variables]
-            found[kind] = {place: variable.numpy() for place, variable in enumerate(variables)}
+            found[kind] = {place: x.numpy() for place, x in enumerate(model.variables)}
             return model
 
         with installed([*patches, Patch(RasaModel, "load", note)]):
