@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from typing import Collection, NamedTuple, Sequence
 
@@ -162,7 +163,10 @@ class Allreduce:
         def gathered() -> Rows:
             return Rows(*self._backend.concatenate(self._doing, *mine))
 
-        return mine if self._is_alone else tf.cond(count < height, gathered, as_a_whole)
+        if self._is_alone:
+            return mine
+        exchange = functools.partial(tf.cond, count < height, gathered, as_a_whole)
+        return tf.cond(count > 0, exchange, lambda: mine)
 
     def _rows_in_use(self, matrices: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         """For each matrix, the sorted numbers of the rows that must travel.
