@@ -51,7 +51,7 @@ def export(project: Project, with_baseline: bool) -> Bundle:
         flat = [dict(zip(places, tensors)).get(at) for at in range(len(tf.nest.flatten(loose)))]
         given = tf.nest.pack_sequence_as(loose, flat)
         given = given._replace(batch=given.batch._replace(width=int(batch.width)))
-        return joined(program.step(given).gradients or [])
+        return joined(program.step(given).gradients)
 
     def update(gradient: tf.Tensor) -> tf.Tensor:
         model.optimizer.apply(layout.split(gradient), weights)

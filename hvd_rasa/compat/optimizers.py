@@ -205,9 +205,8 @@ def plain_apply(
     kind = type(optimizer)
     if KERAS_3:
         return lambda gradients, variables: kind.apply(optimizer, list(gradients), list(variables))
-    # Keras 2 needs all the gradients in one graph, and a branch may have captured only some.
     return lambda gradients, variables: kind.apply_gradients(
-        optimizer, [(x if x is None else tf.identity(x), v) for x, v in zip(gradients, variables)]
+        optimizer, list(zip(gradients, variables))
     )
 
 

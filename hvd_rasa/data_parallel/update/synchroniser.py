@@ -179,7 +179,11 @@ class Synchroniser:
     def _apply(self, given: Sums | Gradient) -> None:
         """The chain after the guard: the warm-up's rate, the hook, and the optimizer."""
         optimizer, hook = self.optimizer, self.options.after_reduction
-        gradient = given.mean(self._layout) if isinstance(given, Sums) else given
+        if isinstance(given, Sums):
+            gradient = given.mean(self._layout)
+        else:  # Keras needs all of them in the graph of the guard's branch.
+            copies = [x if x is None else tf.identity(x) for x in given.values]
+            gradient = given._replace(values=copies)
         # Keras 3 would square a repeated row's parts one by one.
         dense = [
             x if x is None or self._takes_rows(variable) else tf.convert_to_tensor(x)

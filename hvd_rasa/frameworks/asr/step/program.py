@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import re
-from typing import Any, Callable, Iterator, NamedTuple
+from typing import Any, Callable, Iterator, NamedTuple, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -49,7 +49,7 @@ class Inputs(NamedTuple):
 class PassResult(NamedTuple):
     loss: tf.Tensor  # The mean over the clips that are present, with the regularisers.
     clip_losses: tf.Tensor
-    gradients: list[tf.Tensor | None] | None = None
+    gradients: Sequence[tf.Tensor | None] = ()
 
 
 def can_compile(model: tf.keras.Model, ranks: int) -> bool:
