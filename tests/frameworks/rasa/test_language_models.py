@@ -30,7 +30,7 @@ for folder in ("bert", "another"):
 SPY = """
 import os, time
 import numpy as np
-from hvd_rasa.cluster.control.remote_calls import _maps
+from hvd_rasa.cluster.control.remote_calls import rank0_server
 from rasa.engine.storage.resource import Resource
 from rasa.shared.nlu.training_data.training_data import TrainingData
 from rasa.engine.recipes.default_recipe import DefaultV1Recipe as Recipe
@@ -45,7 +45,8 @@ class Spy(EntitySynonymMapper):
         return self._resource
 
 def slowly(model, *batch, compute=Model._compute_batch_sequence_features):
-    while os.environ.get("WAIT_FOR_HELP") and not any(x.results for x in _maps.values()):
+    maps = rank0_server().maps
+    while os.environ.get("WAIT_FOR_HELP") and not any(x.results for x in maps.values()):
         time.sleep(0.1)
     return compute(model, *batch)
 Model._compute_batch_sequence_features = slowly
