@@ -15,6 +15,8 @@ import tensorflow as tf
 from hvd_rasa.cluster.collectives.backend import backend_for, world_backend
 from hvd_rasa.cluster.collectives.graph_calls import refuse_strategy, refuse_xla
 from hvd_rasa.cluster.collectives.group import Lockstep
+from hvd_rasa.cluster.devices.allocator import keep_huge_blocks
+from hvd_rasa.cluster.job import current_job
 from hvd_rasa.cluster.ranks import world
 from hvd_rasa.compat import keras
 from hvd_rasa.compat.graphs import inside_xla
@@ -40,7 +42,7 @@ from hvd_rasa.data_parallel.update.chain import (
     is_not_finite,
 )
 from hvd_rasa.data_parallel.update.compiled import Compiled, Packed
-from hvd_rasa.data_parallel.update.layout import Layout, may_travel_as_rows
+from hvd_rasa.data_parallel.update.layout import BUCKET, Layout, may_travel_as_rows
 from hvd_rasa.data_parallel.update.reduction import Accumulator, Allreduce, Sums
 from hvd_rasa.data_parallel.update.sharded import ShardedAdam, refuse_with_shards
 from hvd_rasa.data_parallel.weighting import micro_batch_weight
@@ -266,6 +268,8 @@ class Synchroniser:
         build_optimizer(self.optimizer, variables)
         options = self.options
         self._layout = layout = Layout(self.built_for or variables, self._sends_rows)
+        if layout.length >= BUCKET and current_job().device.gpu is None:
+            keep_huge_blocks()  # Or else each update would page-fault several whole buckets in.
         self._accumulator = Accumulator(layout, self.micro_batches, self._ranks.size)
         self._compiled = Compiled(self.guard, layout, self._checks, options.jit_compile)
         if options.shard_update:
