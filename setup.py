@@ -36,7 +36,7 @@ setup(
     install_requires=[
         "cloudpickle",
         "filelock>=3.12",
-        "isal; python_version < '3.11'",  # Only for Rasa's archive.
+        "isal",
         "llvmlite",
         "mpi4py>=3.1",
         # Rasa runs on Python 3.10 at most. A later Numba could make pip replace Rasa's NumPy.

@@ -60,7 +60,7 @@ class DriftCheck(Callback):
             return
         variables = self.model.trainable_variables
         ranks = pipeline.grid.peers if (pipeline := pipeline_of(self.model)) else world()
-        if difference := first_difference(ranks, variables, (v.numpy() for v in variables)):
+        if difference := first_difference(ranks, variables):
             raise HvdRasaError(
                 f"Ranks have drifted apart by epoch {epoch + 1}: {difference}. Update every "
                 "weight through a DistributedOptimizer, and change rates on all ranks alike."

@@ -11,7 +11,6 @@ import inspect
 import numbers
 import sys
 import sysconfig
-import zlib
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Iterable, Iterator
 
@@ -21,6 +20,7 @@ import tensorflow as tf
 from hvd_rasa.compat import keras
 from hvd_rasa.compat.layers import PRIVATE_SETTINGS, tf_variable
 from hvd_rasa.compat.optimizers import OPTIMIZER_TYPES
+from hvd_rasa.kernels.arrays import checksum
 
 _FRAMEWORKS = {"hvd_rasa", "horovod", "keras", "numpy", "rasa", "tensorflow", "tensorflow_asr"}
 _PACKAGES = tuple(sysconfig.get_paths()[name] for name in ("purelib", "platlib"))
@@ -174,7 +174,7 @@ def _describe_array(array: np.ndarray | tf.Tensor) -> list[str]:
     values = np.asarray(array)
     if values.size > _MOST_ELEMENTS or values.dtype == object:
         return []
-    return [f"{values.shape} {zlib.crc32(values.tobytes())}"]
+    return [f"{values.shape} {checksum(values)}"]
 
 
 def _codes(code: CodeType) -> Iterator[CodeType]:

@@ -169,7 +169,7 @@ class _RequireOneModel(Callback):
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         variables = self.model.trainable_variables
-        if difference := first_difference(world(), variables, (v.numpy() for v in variables)):
+        if difference := first_difference(world(), variables):
             raise HvdRasaError(
                 f"Each rank is training alone on its share: {difference}. Wrap the optimizer in "
                 "hvd_rasa.DistributedOptimizer, also after load_model or another compile."

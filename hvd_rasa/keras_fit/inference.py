@@ -88,7 +88,7 @@ def _check_agreement(model: keras.Model) -> None:
     """It comes last, since the first batch may build the model."""
     compare_orders()
     weights = model.trainable_variables if size() > 1 else []
-    if difference := first_difference(world(), weights, (x.numpy() for x in weights)):
+    if difference := first_difference(world(), weights):
         raise HvdRasaError(
             f"Ranks would each answer with another model: {difference}. Call "
             "hvd_rasa.broadcast(model) after you build it or load its weights."

@@ -1,4 +1,4 @@
-"""Allocates the arrays that kernels and collectives work on."""
+"""Allocates the arrays that kernels and collectives work on, and checksums any array."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ import ctypes
 import math
 
 import numpy as np
-from numpy.typing import DTypeLike
+from isal.isal_zlib import crc32
+from numpy.typing import ArrayLike, DTypeLike
 
 _address_of, _first_byte = ctypes.addressof, ctypes.c_char.from_buffer
 
@@ -22,3 +23,11 @@ def zeros(*shape: int) -> np.ndarray:
     array = empty(*shape)
     array.fill(0)
     return array
+
+
+def checksum(values: ArrayLike) -> int:
+    """zlib's CRC-32, which snapshots have stored, at the speed of memory and with no copy."""
+    array = np.asarray(values)
+    if array.dtype == object:
+        return crc32(repr(array.tolist()).encode())
+    return crc32(array.ravel().view(np.uint8).data)

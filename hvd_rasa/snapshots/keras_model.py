@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-import zlib
 from typing import Mapping, Sequence
 
 import numpy as np
@@ -14,6 +13,7 @@ from hvd_rasa.cluster.ranks import world
 from hvd_rasa.compat import keras
 from hvd_rasa.compat.layers import global_seed, layers_of, own_name, own_weights
 from hvd_rasa.data_parallel.agreement.changes import assign_by_name, loose_variables, values_of
+from hvd_rasa.kernels.arrays import checksum
 
 
 class ReplicaState:
@@ -46,7 +46,7 @@ class ReplicaState:
 def describe_data(arguments: Mapping[str, object], *names: str) -> list[object]:
     """Arrays are known by their contents, and a dataset only by the types of its batches."""
     return [
-        zlib.crc32(np.ascontiguousarray(x).data)
+        checksum(x)
         if isinstance(x, np.ndarray) and x.dtype != object
         else str(getattr(x, "element_spec", x if isinstance(x, int) else None))
         for x in tf.nest.flatten([arguments.get(name) for name in names])
@@ -69,7 +69,7 @@ def starting_weights(model: keras.Model) -> list[int]:
     """Without a seed, fresh random weights differ in every run, and so must not count."""
     is_seeded = global_seed() is not None
     return [
-        zlib.crc32(np.asarray(weight).tobytes())
+        checksum(weight)
         for layer in layers_of(model)
         if not isinstance(layer, keras.metrics.Metric)
         for weight in own_weights(layer)

@@ -71,7 +71,7 @@ def machine():
 def test_an_image_whose_packages_the_user_cannot_write(machine):
     env, home = machine.top / "image", machine.project("app")
     lock = (CHECKOUT / "launch/envs/rasa.lock").read_text()
-    ours = "llvmlite|mpi4py|numba|nvidia-ml-py|psutil"
+    ours = "isal|llvmlite|mpi4py|numba|nvidia-ml-py|psutil"
     (machine.top / "rasa.txt").write_text(re.sub(rf"(?m)^({ours})==.*", "", lock))
 
     def build(script):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import zlib
 from typing import Callable, Mapping, Sequence
 
 import numpy as np
@@ -14,6 +13,7 @@ from hvd_rasa.compat.fitting import loss_weights_of
 from hvd_rasa.compat.layers import layers_of, tf_variable, variable_key, weights_of
 from hvd_rasa.compat.optimizers import OPTIMIZER_TYPES, optimizer_state
 from hvd_rasa.data_parallel.user_code import is_users, variables_behind
+from hvd_rasa.kernels.arrays import checksum
 
 Variables = Mapping[str, tf.Variable]
 _BATCH_HOOKS = {
@@ -124,7 +124,7 @@ class ChangeWatch:
         ranks, changed, self._changed = self._ranks, self._changed, set()
         variables = self._watched.variables if self._watched else {}
         values = {name: np.asarray(variables[name]) for name in sorted(changed & set(variables))}
-        mine = {name: zlib.crc32(value.tobytes()) for name, value in values.items()}
+        mine = {name: checksum(value) for name, value in values.items()}
         stops, everyones = zip(*ranks.allgather("sharing what callbacks changed", (stop, mine)))
         if any(everyones):
             self._copy(values, everyones)

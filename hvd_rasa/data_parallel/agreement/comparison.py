@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import math
 import time
-import zlib
 from itertools import zip_longest
-from typing import Iterable, Sequence
+from typing import Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -17,6 +16,7 @@ from hvd_rasa.cluster.collectives.group import Lockstep
 from hvd_rasa.cluster.job import current_job
 from hvd_rasa.compat.layers import tf_variable, variable_name
 from hvd_rasa.errors import HvdRasaError
+from hvd_rasa.kernels.arrays import checksum
 
 # Relative to a variable's norm. Unlike processors may round the same update differently.
 _TOLERANCE = 1e-5
@@ -38,12 +38,14 @@ def require_same_shapes(ranks: Lockstep, variables: Sequence[tf.Variable]) -> No
 
 
 def first_difference(
-    ranks: Lockstep, variables: Sequence[tf.Variable], values: Iterable[np.ndarray]
+    ranks: Lockstep, variables: Sequence[tf.Variable], values: Sequence[np.ndarray] = ()
 ) -> str | None:
     """Says which variable differs between ranks, if one does. Sends a few numbers for each."""
-    arrays = list(values)
-    if len(set(ranks.allgather("comparing checksums", tuple(map(_checksum, arrays))))) == 1:
-        return None
+    # `variable.numpy()` would make a copy.
+    arrays = values or [np.asarray(tf_variable(x).read_value()) for x in variables]
+    checksums = tuple((array.shape, checksum(array)) for array in arrays)
+    if len(set(ranks.allgather("comparing checksums", checksums))) == 1:
+        return None  # Like processors give the same bits.
     require_same_shapes(ranks, variables)
     mine = np.array([_sketch(value) for value in arrays]).reshape(-1, 5)
     # `ranks` may be only some of the job's, such as the replicas of one pipeline stage.
@@ -57,11 +59,6 @@ def first_difference(
             name = variable_name(variables[int(same.argmin())])
             return f"{name} differs between rank {numbers[0]} and rank {rank}"
     return None
-
-
-def _checksum(value: np.ndarray) -> tuple[tuple[int, ...], int]:
-    """Like processors give the same bits, and then nothing more needs to be compared."""
-    return value.shape, zlib.crc32(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
 
 
 def _sketch(value: np.ndarray) -> list[float]:

@@ -22,8 +22,8 @@ from hvd_rasa.cluster.ranks import world
 from hvd_rasa.compat import keras
 from hvd_rasa.compat.datasets import held_by, holds_generator
 from hvd_rasa.data_parallel.input.shard import sharding_of, stages_after_shard
-from hvd_rasa.data_parallel.input.source import checksum
 from hvd_rasa.data_parallel.user_code import is_users, names_in
+from hvd_rasa.kernels.arrays import checksum
 
 _CHUNK = 1 << 24
 _OBJECT_STORES = ("gs://", "s3://", "hdfs://")

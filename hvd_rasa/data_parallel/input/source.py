@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import abc
 import itertools
-import zlib
 from typing import Callable, Sequence
 
 import numpy as np
@@ -14,6 +13,7 @@ from hvd_rasa.batching.plan import EpochPlan
 from hvd_rasa.cluster.ranks import world
 from hvd_rasa.compat.graphs import unconverted
 from hvd_rasa.errors import HvdRasaError
+from hvd_rasa.kernels.arrays import checksum
 
 IN_ORDER = -1  # The epoch of `evaluate` and `predict`, which is never shuffled.
 _numbers = itertools.count()
@@ -70,12 +70,6 @@ def compare_orders() -> None:
 
 def places_in(plan: EpochPlan, lengths: np.ndarray) -> list[np.ndarray]:
     return [part for _, part in plan.epoch(np.arange(len(lengths)), lengths)]
-
-
-def checksum(array: np.ndarray) -> int:
-    if array.dtype == object:
-        return zlib.crc32(repr(array.tolist()).encode())
-    return zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
 
 
 def _order_checksum(column: np.ndarray) -> int | None:

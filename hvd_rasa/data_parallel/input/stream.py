@@ -15,11 +15,11 @@ from hvd_rasa.compat.graphs import unconverted
 from hvd_rasa.data_parallel.input.source import (
     IN_ORDER,
     Source,
-    checksum,
     parts_dataset,
     places_in,
 )
 from hvd_rasa.errors import HvdRasaError, invalid
+from hvd_rasa.kernels.arrays import checksum
 
 Reader = Callable[[tf.Tensor], tf.data.Dataset]
 _SHUFFLE_BUFFER = 10_000

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from typing import Any, Callable, NamedTuple, Sequence
 
 import tensorflow as tf
@@ -268,8 +269,9 @@ class Synchroniser:
         build_optimizer(self.optimizer, variables)
         options = self.options
         self._layout = layout = Layout(self.built_for or variables, self._sends_rows)
-        if layout.length >= BUCKET and current_job().device.gpu is None:
-            keep_huge_blocks()  # Or else each update would page-fault several whole buckets in.
+        weights = sum(math.prod(variable.shape) for variable in layout.variables)
+        if weights >= BUCKET and current_job().device.gpu is None:
+            keep_huge_blocks()  # Or else each step would page-fault whole buckets or tables in.
         self._accumulator = Accumulator(layout, self.micro_batches, self._ranks.size)
         self._compiled = Compiled(self.guard, layout, self._checks, options.jit_compile)
         if options.shard_update:

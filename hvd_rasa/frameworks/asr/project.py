@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import copy
 import os
-import zlib
 from dataclasses import dataclass
 from typing import Callable, Iterator, Sequence
 
@@ -21,6 +20,7 @@ from tensorflow_asr.utils import env_util, keras_util
 from hvd_rasa.compat.layers import building_by_real_calls, layers_of
 from hvd_rasa.errors import HvdRasaError, whole_number
 from hvd_rasa.frameworks.asr.flags import Flags
+from hvd_rasa.kernels.arrays import checksum
 from hvd_rasa.snapshots.store import digest
 from hvd_rasa.util.console import logger
 from hvd_rasa.util.patching import Patch, installed
@@ -149,7 +149,7 @@ def load_pretrained(project: Project) -> str:
         if not changed:
             raise HvdRasaError(f"no weight in {path} fits this model.")
     logger.info(f"{path} gave {len(changed)} of {len(fresh)} weights a new value")
-    return digest([zlib.crc32(weight.tobytes()) for weight in changed])
+    return digest(list(map(checksum, changed)))
 
 
 @contextlib.contextmanager

@@ -7,7 +7,6 @@ import hashlib
 import itertools
 import os
 import time
-import zlib
 from dataclasses import dataclass
 from typing import Iterator, NamedTuple, Sequence, Union
 
@@ -22,6 +21,7 @@ from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.frameworks.asr.data import audio, manifest
 from hvd_rasa.frameworks.asr.data.audio import AudioCache, Slot
 from hvd_rasa.frameworks.asr.data.manifest import BadClip, ManifestEntry, read_manifest
+from hvd_rasa.kernels.arrays import checksum
 from hvd_rasa.util.console import logger
 
 _SECONDS_BETWEEN_LINES = 10
@@ -86,7 +86,7 @@ class Corpus:
             samples = audio.decode_file(clip.path, self.rate)
         except BadClip as problem:
             raise HvdRasaError(f"{clip.place}: {problem}") from None
-        if zlib.crc32(samples.data) != clip.checksum:
+        if checksum(samples) != clip.checksum:
             raise HvdRasaError(f"{clip.place}: {clip.path} has changed since training began")
         return samples
 
@@ -129,8 +129,8 @@ def read_clips(
         except BadClip as problem:
             problems.append(Problem(place, str(problem)))
             continue
-        checksum, slot = zlib.crc32(samples.data), cache.add(samples)
-        clips.append(Clip(place, path, transcript, len(samples), labels, checksum, slot))
+        slot = cache.add(samples)
+        clips.append(Clip(place, path, transcript, len(samples), labels, checksum(samples), slot))
         if job.world.rank == 0 and time.perf_counter() - last_line > _SECONDS_BETWEEN_LINES:
             logger.info(f"decoding audio: at {place}")
             last_line = time.perf_counter()

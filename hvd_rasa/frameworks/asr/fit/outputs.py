@@ -13,7 +13,6 @@ import json
 import os
 import shutil
 import time
-import zlib
 from pathlib import Path
 from typing import Any, Callable, Iterable, Iterator, MutableMapping
 
@@ -28,6 +27,7 @@ from hvd_rasa.compat.optimizers import inner_optimizer
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.frameworks.asr.project import Callbacks, Project
 from hvd_rasa.frameworks.asr.saving import write_model
+from hvd_rasa.kernels.arrays import checksum
 from hvd_rasa.util.patching import Patch, attach, install, installed, replaced
 
 _LOCK = ".hvd-rasa-training"
@@ -161,7 +161,7 @@ class OutputFiles:
         return tf.io.gfile.exists(path) and self.written[path][2] == _stamp(path)
 
     def _checksum(self) -> int:
-        return hash(tuple(zlib.crc32(x.numpy().tobytes()) for x in self._model.weights))
+        return hash(tuple(checksum(x.value.read_value()) for x in self._model.weights))
 
     def _back_up(self, callback: keras.callbacks.BackupAndRestore, stock: Stock) -> None:
         with installed([Patch(json, "dumps", lambda dumps, x: dumps({**x, "job": self._job}))]):

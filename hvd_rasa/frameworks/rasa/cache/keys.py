@@ -9,7 +9,6 @@ import inspect
 import json
 import os
 import re
-import zlib
 from dataclasses import dataclass, field
 from typing import Iterator, Mapping, NamedTuple
 
@@ -31,6 +30,7 @@ from hvd_rasa.cluster.installation import version_of
 from hvd_rasa.cluster.job import current_job
 from hvd_rasa.data_parallel.user_code import describe_code, is_users
 from hvd_rasa.frameworks.rasa.cache.reads import is_in_project, state_of
+from hvd_rasa.kernels.arrays import checksum
 
 # The modules of Rasa's components that load a language model or a dictionary.
 _LOADERS = (
@@ -161,7 +161,7 @@ def _plain(value: object) -> object:
         return sorted(map(digest_of, value))
     if isinstance(value, np.ndarray):
         is_plain = value.dtype != object
-        return [value.shape, zlib.crc32(value.tobytes()) if is_plain else value.tolist()]
+        return [value.shape, checksum(value) if is_plain else value.tolist()]
     if isinstance(value, re.Pattern):  # Its own text is cut short.
         return [repr(value.pattern), value.flags]
     return describe_code(value) if callable(value) else deep_container_fingerprint(value)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import zlib
 from pathlib import Path
 from typing import Any, Iterator
 
@@ -21,6 +20,7 @@ from hvd_rasa.frameworks.rasa.engines.figures import FigureSums, from_snapshot
 from hvd_rasa.frameworks.rasa.engines.weights import Weights
 from hvd_rasa.frameworks.rasa.fit import snapshot_service
 from hvd_rasa.frameworks.rasa.fit.task import Callbacks, Fit, Task
+from hvd_rasa.kernels.arrays import checksum
 from hvd_rasa.snapshots.callback_state import callback_digests
 from hvd_rasa.snapshots.store import Identity, Snapshot, digest
 
@@ -126,7 +126,7 @@ def identity_of(fit: Fit) -> Identity:
 
 def _checksums(value: object) -> Iterator[object]:
     if isinstance(value, np.ndarray):
-        yield value.shape, zlib.crc32(np.ascontiguousarray(value).data)
+        yield value.shape, checksum(value)
     elif isinstance(value, (list, tuple, dict)):
         for member in value.values() if isinstance(value, dict) else value:
             yield from _checksums(member)

@@ -10,7 +10,6 @@ import copy
 import functools
 import itertools
 import uuid
-import zlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Callable, Dict, Iterator, Sequence, Tuple
@@ -25,6 +24,7 @@ from hvd_rasa.batching.plan import Footprint, MicroBatcher
 from hvd_rasa.frameworks.rasa.cache.reads import unwatched
 from hvd_rasa.frameworks.rasa.graph import nodes, runner
 from hvd_rasa.frameworks.rasa.preparation.validation_file import ValidationData
+from hvd_rasa.kernels.arrays import checksum
 from hvd_rasa.snapshots.store import digest
 from hvd_rasa.util.console import counted, logger
 from hvd_rasa.util.patching import Patch, installed
@@ -98,7 +98,7 @@ def _digest_of(featurizer: LanguageModelFeaturizer) -> str:
     import transformers
 
     model = featurizer.model
-    checksums = [zlib.crc32(weight.numpy()) for weight in model.weights]
+    checksums = [checksum(weight.read_value()) for weight in model.weights]
     return digest(
         [type(model).__name__, model.config.to_dict(), transformers.__version__, checksums]
     )
