@@ -34,6 +34,12 @@ def tf_variable(variable: tf.Variable) -> tf.Variable:
     return variable if isinstance(variable, tf.Variable) else variable.value
 
 
+def stop_copying_on_read(variable: tf.Variable) -> tf.Variable:
+    """Once some rows have been gathered or scattered, TensorFlow copies all at each whole read."""
+    tf.raw_ops.DisableCopyOnRead(resource=tf_variable(variable).handle)
+    return tf_variable(variable)
+
+
 def is_variable(thing: object) -> bool:
     return isinstance(thing, (tf.Variable, keras.Variable) if KERAS_3 else tf.Variable)
 

@@ -52,6 +52,13 @@ def is_stock_adam(optimizer: keras.optimizers.Optimizer) -> bool:
     return type(optimizer) in ADAMS and not (optimizer.amsgrad or "update_step" in vars(optimizer))
 
 
+def is_plain_sgd(optimizer: keras.optimizers.Optimizer) -> bool:
+    """Whether its `update_step` is linear in the gradient, and so leaves unused rows alone."""
+    settings = ("momentum", "clipnorm", "global_clipnorm", "clipvalue")
+    is_stock = type(optimizer) is keras.optimizers.SGD and "update_step" not in vars(optimizer)
+    return is_stock and not any(getattr(optimizer, name) for name in settings)
+
+
 def scales_loss(optimizer: keras.optimizers.Optimizer) -> bool:
     return isinstance(optimizer, keras.mixed_precision.LossScaleOptimizer)
 

@@ -14,7 +14,7 @@ from hvd_rasa.cluster.collectives.backend import MpiBackend
 from hvd_rasa.cluster.collectives.graph_calls import call_numpy, in_order, on_host
 from hvd_rasa.cluster.collectives.group import Lockstep
 from hvd_rasa.cluster.job import current_job
-from hvd_rasa.compat.layers import tf_variable, variable_name
+from hvd_rasa.compat.layers import stop_copying_on_read, tf_variable, variable_name
 from hvd_rasa.errors import HvdRasaError
 from hvd_rasa.kernels.arrays import checksum
 
@@ -42,7 +42,7 @@ def first_difference(
 ) -> str | None:
     """Says which variable differs between ranks, if one does. Sends a few numbers for each."""
     # `variable.numpy()` would make a copy.
-    arrays = values or [np.asarray(tf_variable(x).read_value()) for x in variables]
+    arrays = values or [np.asarray(stop_copying_on_read(x).read_value()) for x in variables]
     checksums = tuple((array.shape, checksum(array)) for array in arrays)
     if len(set(ranks.allgather("comparing checksums", checksums))) == 1:
         return None  # Like processors give the same bits.

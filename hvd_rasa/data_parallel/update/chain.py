@@ -16,6 +16,7 @@ from hvd_rasa.compat.optimizers import (
     current_rate,
     gradient_scale,
     inner_optimizer,
+    is_plain_sgd,
     is_stock_adam,
     plain_apply,
     rate_variable,
@@ -182,6 +183,7 @@ def apply_update(
     (values, variables, used), inner = gradient, inner_optimizer(optimizer)
     stock = getattr(inner, update_method(inner))
     adam = fused_adam(inner) if is_stock_adam(inner) and not inside_xla() else None
+    takes_rows = is_plain_sgd(inner)
     used_by_key = {variable_key(variables[place]): flag for place, flag in used.items()}
     earlier: list[tf.Operation] = []
 
@@ -189,6 +191,10 @@ def apply_update(
         def update() -> None:
             if adam and tf_variable(variable).dtype == tf.float32:
                 adam(value, variable, *adam_moments(inner, variable))
+            elif takes_rows and isinstance(value, tf.IndexedSlices):
+                # Keras 2.12 would pass over the whole table, to add a momentum of zero.
+                step = value.values * tf.cast(current_rate(inner), value.dtype)
+                tf_variable(variable).scatter_sub(tf.IndexedSlices(step, value.indices))
             else:
                 stock(value, variable, *rest, **options)
 

@@ -48,10 +48,14 @@ class Layout:
 
     @functools.cached_property
     def buckets(self) -> list[slice]:
-        """Runs of variables, each of which is reduced as soon as the backward pass has left it."""
+        """Runs of variables, each of which is reduced as soon as the backward pass has left it.
+
+        On CPUs a large variable is alone, since copying it in and out costs more than a message.
+        """
         ends, filled = [len(self.variables)], 0
         for place in reversed(range(len(self.variables))):
-            if filled >= BUCKET and any(self.lengths[: place + 1]):
+            is_edge = filled and max(self.lengths[place : place + 2]) >= LARGE and _on_cpus()
+            if (is_edge or filled >= BUCKET) and any(self.lengths[: place + 1]):
                 ends, filled = [place + 1, *ends], 0
             filled += self.lengths[place]
         return list(map(slice, [0, *ends], ends))
@@ -114,9 +118,13 @@ def _shaped(tensor: tf.Tensor, shape: Sequence[int]) -> tf.Tensor:
     return tensor if tensor.shape == shape else tf.reshape(tensor, shape)
 
 
+def _on_cpus() -> bool:
+    return not any(device.gpu for device in current_job().devices)
+
+
 def may_travel_as_rows(variable: tf.Variable, backend: Backend) -> bool:
     """By name and size, since a rank that never sees a gradient must choose the same variables."""
-    on_cpus = isinstance(backend, MpiBackend) and not any(x.gpu for x in current_job().devices)
+    on_cpus = isinstance(backend, MpiBackend) and _on_cpus()
     is_table = own_name(variable) == "embeddings" and len(variable.shape) == 2
     return on_cpus and is_table and math.prod(variable.shape) >= LARGE
 

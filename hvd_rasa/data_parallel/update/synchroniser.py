@@ -21,11 +21,12 @@ from hvd_rasa.cluster.job import current_job
 from hvd_rasa.cluster.ranks import world
 from hvd_rasa.compat import keras
 from hvd_rasa.compat.graphs import inside_xla
-from hvd_rasa.compat.layers import tf_variable
+from hvd_rasa.compat.layers import stop_copying_on_read, tf_variable
 from hvd_rasa.compat.optimizers import (
     OPTIMIZER_TYPES,
     build_optimizer,
     inner_optimizer,
+    is_plain_sgd,
     optimizer_state,
     rate_variable,
     scales_loss,
@@ -201,6 +202,8 @@ class Synchroniser:
                 self._sharded(gradient)
             else:
                 apply_update(optimizer, gradient)
+        for place in self._layout.apart:
+            stop_copying_on_read(self._layout.variables[place])
 
     def apply_summed(self, gradient: Any) -> None:
         """Updates at once, for a caller that accumulates by itself. A collective.
@@ -291,13 +294,8 @@ class Synchroniser:
 
     def _takes_rows(self, variable: tf.Variable) -> bool:
         """Whether the optimizer gets rows. Only for plain SGD are repeated ones their sum."""
-        optimizer, settings = (
-            self.optimizer,
-            ("momentum", "clipnorm", "global_clipnorm", "clipvalue"),
-        )
-        if type(optimizer) is not keras.optimizers.SGD or self.options.after_reduction:
-            return False
-        return not any(getattr(optimizer, x) for x in settings) and self._sends_rows(variable)
+        is_plain = is_plain_sgd(self.optimizer) and not self.options.after_reduction
+        return is_plain and self._sends_rows(variable)
 
     def _checks(self) -> bool:
         """With a loss scale, a gradient that is not finite is the scaler's business."""

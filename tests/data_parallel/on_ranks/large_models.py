@@ -6,6 +6,7 @@ import tensorflow as tf
 
 import hvd_rasa
 from hvd_rasa.cluster.collectives.backend import MpiBackend, world_backend
+from hvd_rasa.compat.layers import tf_variable
 from hvd_rasa.data_parallel.update import layout
 from tests.data_parallel.on_ranks.problem import (
     EXAMPLES,
@@ -24,6 +25,7 @@ _random = np.random.default_rng(0)
 TOKENS = _random.integers(0, 12, (EXAMPLES, 3))
 LABELS = [_random.integers(0, 3, (EXAMPLES, 3)) for _ in range(2)]
 optimizers = keras.optimizers
+FALLING = optimizers.schedules.ExponentialDecay(0.3, 1, 0.8)
 
 
 @pytest.fixture(autouse=True)
@@ -45,7 +47,7 @@ def tagger(height, outputs, optimizer, **options):
 @pytest.mark.parametrize(
     ("make", "height", "outputs", "options", "as_rows"),
     [
-        case(lambda: optimizers.SGD(0.3), 99, 1, {}, True, in_ci=True),
+        case(lambda: optimizers.SGD(FALLING), 99, 1, {}, True, in_ci=True),
         case(lambda: optimizers.SGD(0.1, 0.9), 99, 2, {}, True, in_ci=True),
         case(
             lambda: optimizers.SGD(0.3), 99, 1, {"embeddings_regularizer": "l2"}, False, in_ci=True
@@ -87,6 +89,21 @@ def test_a_rank_with_no_batch_takes_the_others_rows():
         optimizer.apply_gradients([(tf.ones([9, 2]), table)])
     optimizer.flush()
     assert table.numpy()[:, 1].tolist() == [-1, -1, -1, -1, -3, -1, -1, -2, -1]
+
+
+def test_a_table_is_not_copied_to_be_read_after_an_update():
+    model = tagger(99, 1, distributed(optimizers.SGD(0.3), 1))
+    model.train_on_batch(TOKENS[:4], LABELS[0][:4])
+    table = tf_variable(model.trainable_variables[0])
+    is_apart = isinstance(world_backend(), MpiBackend)
+    assert np.shares_memory(*(np.asarray(table.read_value()) for _ in range(2))) or not is_apart
+
+
+def test_on_cpus_a_large_variable_has_a_bucket_of_its_own(monkeypatch):
+    monkeypatch.setattr(layout, "LARGE", 5)
+    lengths = [1, 1, 5, 1, 1, 4, 4, 4]
+    buckets = layout.Layout([tf.Variable(tf.zeros([x])) for x in lengths]).buckets
+    assert [lengths[bucket] for bucket in buckets] == [[1, 1], [5], [1, 1], [4, 4, 4]]
 
 
 @several_ranks
