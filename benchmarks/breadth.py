@@ -45,9 +45,10 @@ def _speech_test(data: Path, out: Path) -> Iterator[Row]:
 
 def _keras(size: str, data: Path, out: Path) -> Iterator[Row]:
     job = [sys.executable, "-m", "benchmarks.keras_calls", size]
-    plain, ours = run_quietly(job, out), run_quietly([*_TWO_RANKS, *job], out)
-    for name in plain:
-        yield Row(name, plain[name], ours[name])
+    # A shared host has slow spells that last as long as these calls, so the better turn counts.
+    turns = [[run_quietly([*start, *job], out) for start in ([], _TWO_RANKS)] for _ in range(2)]
+    for name in turns[0][0]:
+        yield Row(name, *(min(turn[name] for turn in side) for side in zip(*turns)))
 
 
 def _pipeline(data: Path, out: Path) -> Iterator[Row]:

@@ -62,6 +62,7 @@ def test_one_rank_without_a_launcher():
         "gradients.py::test_a_repeated_row_of_a_sparse_gradient_is_summed_before_adam_squares_it",
         "gradients.py::test_schedules_see_updates_and_not_passes",
         "callbacks.py::test_only_rank_0_writes_and_reports",
+        "large_models.py::test_xla_compiles_the_update_of_rows",
     ]
     run_tests([], FOLDER, tests)
 

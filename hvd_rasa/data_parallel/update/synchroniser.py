@@ -202,7 +202,7 @@ class Synchroniser:
                 self._sharded(gradient)
             else:
                 apply_update(optimizer, gradient)
-        for place in self._layout.apart:
+        for place in () if inside_xla() else self._layout.apart:
             stop_copying_on_read(self._layout.variables[place])
 
     def apply_summed(self, gradient: Any) -> None:

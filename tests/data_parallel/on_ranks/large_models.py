@@ -99,6 +99,15 @@ def test_a_table_is_not_copied_to_be_read_after_an_update():
     assert np.shares_memory(*(np.asarray(table.read_value()) for _ in range(2))) or not is_apart
 
 
+@pytest.mark.skipif(RANKS > 1, reason="XLA takes no collective")
+def test_xla_compiles_the_update_of_rows():
+    pair = [tagger(99, 1, x) for x in (distributed(optimizers.SGD(0.3), 1), optimizers.SGD(0.3))]
+    for model in pair:
+        model.compile(model.optimizer, "sparse_categorical_crossentropy", jit_compile=True)
+        model.fit(TOKENS, LABELS[0], shuffle=False, verbose=0)
+    assert_same_weights(*pair)
+
+
 def test_on_cpus_a_large_variable_has_a_bucket_of_its_own(monkeypatch):
     monkeypatch.setattr(layout, "LARGE", 5)
     lengths = [1, 1, 5, 1, 1, 4, 4, 4]
