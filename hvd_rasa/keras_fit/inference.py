@@ -32,6 +32,7 @@ from hvd_rasa.keras_fit.fit import callbacks_in, regroup
 from hvd_rasa.keras_fit.train_step import step_wrapper
 
 _KEEPING_ORDER = ("Map", "ParallelMap", "Prefetch", "Options")
+_CHECKED = "_hvd_rasa_checked"
 
 
 def evaluate(
@@ -102,11 +103,19 @@ def _require_separate_rows(model: keras.Model, data: tf.data.Dataset, sharding: 
 
     if size() == sharding.micro_batches == 1 or sharding.local_statistics or is_stock_layer(model):
         return
-    if Kind.MIXED in Analysis(forward, tf.nest.flatten(data.element_spec), model).results:
+    # The analysis traces the model, so its verdict is kept until Keras traces the model again.
+    function, specs = model.predict_function, tf.nest.flatten(data.element_spec)
+    is_eager = not hasattr(function, "get_concrete_function") or tf.config.functions_run_eagerly()
+    traces = None if is_eager else (function.experimental_get_tracing_count(), specs)
+    if traces and getattr(function, _CHECKED, None) == traces:
+        return
+    if Kind.MIXED in Analysis(forward, specs, model).results:
         raise HvdRasaError(
             f"An output of {model.name} depends on the other examples of its batch, so predict "
             "cannot divide a batch. Give it the whole data, without shard()."
         )
+    if traces:
+        setattr(function, _CHECKED, traces)
 
 
 def _require_known_order(data: tf.data.Dataset, sharding: Sharding, steps: int | None) -> None:

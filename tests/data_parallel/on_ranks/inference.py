@@ -124,6 +124,34 @@ def test_outputs_that_depend_on_the_batch_are_refused():
         model.predict(shares(), verbose=0)
 
 
+class Switchable(keras.layers.Layer):
+    mixes, calls = False, 0
+
+    def call(self, x):
+        self.calls += 1
+        return x / tf.reduce_max(x) if self.mixes else x
+
+
+def test_predicting_again_traces_nothing():
+    model = network(0, middle=(layer := Switchable()))
+    first, calls = model.predict(shares(), verbose=0), layer.calls
+    np.testing.assert_array_equal(model.predict(shares(), verbose=0), first)
+    assert layer.calls == calls
+
+
+@pytest.mark.parametrize("run_eagerly", [False, True])
+def test_a_model_that_comes_to_depend_on_the_batch_is_refused(run_eagerly):
+    model = network(0, middle=(layer := Switchable()))
+    model.compile(run_eagerly=run_eagerly)
+    model.predict(shares(), verbose=0)
+    layer.mixes = True
+    if not run_eagerly:
+        model.make_predict_function(force=True)
+    for _ in range(2):
+        with pytest.raises(hvd_rasa.HvdRasaError, match="depends on the other examples"):
+            model.predict(shares(), verbose=0)
+
+
 @several_ranks
 @pytest.mark.one_stack
 def test_ranks_with_different_weights_are_refused():
