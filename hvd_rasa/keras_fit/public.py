@@ -27,7 +27,7 @@ from hvd_rasa.keras_fit.inference import evaluate, predict
 from hvd_rasa.keras_fit.train_step import is_wrapped, step_wrapper
 from hvd_rasa.optimizers.lars import LARS
 from hvd_rasa.optimizers.schedules import PolynomialDecayWithWarmup
-from hvd_rasa.util.patching import Patch, install
+from hvd_rasa.util.patching import Patch, install, install_in_place
 
 T = TypeVar("T")
 _COMBINING = "combining the logs of train_on_batch"
@@ -80,9 +80,6 @@ def load_model(
 def extend_keras() -> None:
     avoid_reference_kernels()
     wrappers: dict[str, Callable[..., object]] = {
-        "fit": distributed_fit,
-        "evaluate": evaluate,
-        "predict": predict,
         "train_on_batch": _train_on_batch,
         "make_train_function": functools.partial(_make_function, "train"),
         "make_test_function": functools.partial(_make_function, "test"),
@@ -92,7 +89,15 @@ def extend_keras() -> None:
         Patch(keras.Model, x, wrapper) for x, wrapper in wrappers.items() if hasattr(keras.Model, x)
     )
     layers = {x for x in vars(keras.layers).values() if isinstance(x, type)}
-    install(Patch(kind, "adapt", _adapt) for kind in layers if hasattr(kind, "adapt"))
+    # In `model.predict(shard(x))`, Python has found `predict` before the first `shard` gets here.
+    install_in_place(
+        [
+            Patch(keras.Model, "fit", distributed_fit),
+            Patch(keras.Model, "evaluate", evaluate),
+            Patch(keras.Model, "predict", predict),
+            *(Patch(kind, "adapt", _adapt) for kind in layers if hasattr(kind, "adapt")),
+        ]
+    )
 
 
 def _make_function(

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import inspect
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any, Callable, Iterable, Iterator
 
 
@@ -35,6 +36,23 @@ class Patch:
 def install(patches: Iterable[Patch]) -> None:
     for patch in patches:
         attach(patch.owner, patch.name, patch.replacement())
+
+
+def install_in_place(patches: Iterable[Patch]) -> None:
+    """Changes the functions themselves, and so reaches a caller that has already looked one up."""
+    for patch in patches:
+        function = getattr(patch.owner, patch.name)
+        closure = function.__closure__ or ()
+        stock = FunctionType(function.__code__, function.__globals__, None, None, closure)
+        for name in (*functools.WRAPPER_ASSIGNMENTS, "__defaults__", "__kwdefaults__"):
+            setattr(stock, name, getattr(function, name))
+        vars(stock).update(vars(function))
+        # A function takes only code with as many free variables as its own has.
+        free = ", ".join(f"_{number}" for number in range(len(closure)))
+        make = eval(f"lambda {free}: lambda *a, _to, **k: _to(*a, **k) if _to else [{free}]")
+        function.__code__, function.__defaults__ = make(*closure).__code__, None
+        function.__kwdefaults__ = {"_to": functools.partial(patch.wrapper, stock)}
+        function.__wrapped__ = stock
 
 
 @contextlib.contextmanager

@@ -73,6 +73,32 @@ def test_eight_ranks_start_on_any_number_of_cores():
     assert "8 ranks on" in run([*horovodrun(8), sys.executable, "-c", script]).succeeded().output
 
 
+FIRST_SHARD = """
+import inspect, numpy as np, pytest, tensorflow as tf, hvd_rasa
+hvd_rasa.init()
+x = np.linspace(0, 1, 8, dtype="float32")[:, None]
+layer = lambda: tf.keras.layers.Dense(1, kernel_initializer="ones")
+model, plain = (tf.keras.Sequential([tf.keras.Input([1]), layer()]) for _ in range(2))
+for each in model, plain:
+    each.compile("sgd", "mse")
+signature = inspect.signature(model.fit)
+fit, evaluate, predict = model.fit, model.evaluate, model.predict
+adapt = tf.keras.layers.Normalization().adapt
+data = hvd_rasa.shard((x, -x), 8)
+assert inspect.signature(model.fit) == signature
+np.testing.assert_allclose(predict(data), x)
+assert evaluate(data) == pytest.approx(plain.evaluate(x, -x))
+fit(data), plain.fit(x, -x)
+np.testing.assert_allclose(model(x), plain(x), atol=1e-6)
+with pytest.raises(hvd_rasa.HvdRasaError, match="only this rank's share"):
+    adapt(hvd_rasa.shard(x, 8))
+"""
+
+
+def test_methods_that_were_looked_up_before_the_first_shard_know_a_share():
+    run([*mpirun(2), sys.executable, "-c", FIRST_SHARD]).succeeded()
+
+
 STARTS_APART = """
 import tensorflow as tf
 weight = tf.Variable(float(hvd_rasa.rank()))
