@@ -91,7 +91,7 @@ CASES: dict[str, tuple[str, Case]] = {
     **{
         f"keras-{version}-{size}": (stack, functools.partial(_keras, size))
         for version, stack in {2: "rasa", 3: "asr"}.items()
-        for size in ("small", "large", "wide")
+        for size in ("small", "medium", "large", "wide")
     },
     "pipeline": ("rasa", _pipeline),
     "lingvo": ("lingvo", _lingvo),

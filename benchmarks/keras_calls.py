@@ -56,10 +56,17 @@ def _embedding() -> list[Any]:
     return [layers.Embedding(400_000, 128), layers.GlobalAveragePooling1D()]
 
 
+def _mobile_net() -> list[Any]:
+    options = {"include_top": False, "weights": None, "pooling": "avg"}
+    return [keras.applications.MobileNetV2((32, 32, 3), alpha=0.5, **options)]
+
+
 CASES = {
     "small dense": Case(lambda: _dense(128), (784,), 400),
+    "medium dense with RMSprop": Case(lambda: _dense(512, 512), (784,), 150, optimizer="rmsprop"),
     "large dense": Case(lambda: _dense(2048, 2048, 2048), (784,), 20),
     "small convolutional": Case(lambda: _convolutions(3, 16, 32), (28, 28, 1), 100),
+    "medium MobileNetV2": Case(_mobile_net, (32, 32, 3), 20),
     "large convolutional": Case(lambda: _convolutions(3, 128, 256, 512), (32, 32, 3), 8),
     "wide filters": Case(lambda: _convolutions((11, 21), 16, 32), (40, 80, 1), 4),
     "small LSTM": Case(lambda: _lstms(64, 1), (28, 28), 100),
