@@ -41,7 +41,7 @@ MODELS = {
                 loss_type="margin",
                 BILOU_flag=False,
             ),
-            [],
+            ["own"],  # It has some of its weights before it is built.
         ),
         "DIET with two dense unidirectional layers and no entities": (
             diet(

@@ -57,12 +57,11 @@ class OwnModel:
     def __init__(
         self, task: Task, model: RasaModel, ranks: int, speaks: bool, is_noisy: bool = True
     ) -> None:
-        """Makes the model's variables, if they are not there yet."""
+        """Makes the variables that the model lacks. Even a new one may have some of them."""
         self._task, self._model, self._ranks, self._is_noisy = task, model, ranks, is_noisy
         self.programs: dict[object, Program] = {}
-        if not model.trainable_variables:
-            model._set_random_seed()
-            self.calls(task.training, Step(np.arange(1), 0, True), [np.arange(1)])
+        model._set_random_seed()
+        self.calls(task.training, Step(np.arange(1), 0, True), [np.arange(1)])
 
     def calls(self, data: Dataset, step: Step, plan: Sequence[np.ndarray]) -> list[Call]:
         arguments = [self.arguments(data, step, own) for own in plan]
