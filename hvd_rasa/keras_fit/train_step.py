@@ -334,7 +334,8 @@ def _keeping_metrics_if(empty: tf.Tensor, model: keras.Model) -> Iterator[None]:
         for variable in map(tf_variable, metric_variables(model)):  # The step may have made more.
             variable.assign(before.get(id(variable), tf.zeros_like(variable)))
 
-    tf.cond(empty, restore, lambda: None)
+    if tf.get_static_value(empty) in (None, True):  # A GPU would send even a constant to the host.
+        tf.cond(empty, restore, lambda: None)
 
 
 def _spec_of(tensor: tf.Tensor) -> tf.TypeSpec:

@@ -121,11 +121,12 @@ def has_rows(thing: Any) -> bool:
 
 
 def count_rows(batch: object) -> tf.Tensor:
-    """As int32, which stays on the host."""
+    """As int32, which stays on the host. It is a constant where tracing knows it."""
     first = next(filter(has_rows, tf.nest.flatten(batch)), None)
     if isinstance(first, tf.RaggedTensor):
         return first.nrows(tf.int32)
-    return tf.constant(1) if first is None else tf.shape(first)[0]
+    known = 1 if first is None else first.shape[0]
+    return tf.shape(first)[0] if known is None else tf.constant(known)
 
 
 def part_of(count: tf.Tensor, parts: int | tf.Tensor, number: int | tf.Tensor) -> list[tf.Tensor]:
